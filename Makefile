@@ -1,0 +1,27 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint
+
+demo: .venv-demo/installed
+	@.venv-demo/bin/handrail demo $(ARGS)
+
+test: .venv/installed
+	.venv/bin/pytest -q -n auto $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# The demo has an environment of its own, to show that it needs no extra.
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install -q -e .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q 'pip>=25.1'
+	.venv/bin/python -m pip install -q -e '.[all]' --group dev
+	touch $@
