@@ -1,0 +1,14 @@
+"""Adapters for real models. Importing this loads no extra."""
+
+from typing import Any
+
+from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream, ToolSpec
+from handrail.errors import ModelError
+from handrail.models.hosted import HostedModel
+
+__all__ = ["Model", "ModelError", "ModelRequest", "ModelResponse", "TextStream", "ToolSpec", "resolve_model"]
+
+
+def resolve_model(model: Any) -> Model:
+    """The `Model` for what an agent was given: itself, a "provider:name" string or a pydantic-ai model."""
+    return model if isinstance(model, Model) else HostedModel(model)
