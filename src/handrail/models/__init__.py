@@ -4,9 +4,22 @@ from typing import Any
 
 from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream, ToolSpec
 from handrail.errors import ModelError
+from handrail.models.compatible import OpenAICompatible
 from handrail.models.hosted import HostedModel
+from handrail.models.prices import Prices
 
-__all__ = ["Model", "ModelError", "ModelRequest", "ModelResponse", "TextStream", "ToolSpec", "resolve_model"]
+__all__ = [
+    "HostedModel",
+    "Model",
+    "ModelError",
+    "ModelRequest",
+    "ModelResponse",
+    "OpenAICompatible",
+    "Prices",
+    "TextStream",
+    "ToolSpec",
+    "resolve_model",
+]
 
 
 def resolve_model(model: Any) -> Model:

@@ -1,17 +1,88 @@
 """Hosted models, reached through pydantic-ai's model layer."""
 
-from typing import Any
+import asyncio
+import re
+from typing import TYPE_CHECKING, Any
 
-from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream, model_name
-from handrail.errors import invalid_config
+from handrail.definitions.model import ModelRequest, model_name
+from handrail.errors import invalid_config, needs_extra
+from handrail.messages import Media
+from handrail.models.adapter import Adapter, Relay, Reply
+from handrail.models.prices import Prices, Tariff
+from handrail.models.rendering import Prompt, is_image_or_pdf
+
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model as LibraryModel
+
+_MODEL_STRING = re.compile(r"[\w/-]+:\S+")
+
+# These would have the provider add history of its own, which no edge has filtered.
+_POINTERS = ("openai_previous_response_id", "openai_conversation_id", "google_previous_interaction_id")
+
+# Providers whose client cannot be told, for one request, to leave retrying to us.
+_OWN_RETRIES = ("bedrock", "huggingface", "xai")
 
 
-class HostedModel(Model):
-    def __init__(self, model: Any) -> None:
+class HostedModel(Adapter["LibraryModel"]):
+    """A "provider:name" string or a pydantic-ai model. Agents take either directly; wrap one to set these options."""
+
+    _extra = "models"
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        context_window: int | None = None,
+        prices: Prices | None = None,
+        timeout: float = 300,
+        retries: int = 2,
+    ) -> None:
         name = model_name(model)
-        if name is None or not all(name.partition(":")):
-            raise invalid_config('a model is a "provider:name" string, a handrail Model or a pydantic-ai model')
-        self.name = name
+        if isinstance(model, str) and not _MODEL_STRING.fullmatch(model):
+            raise invalid_config(f'model "{model}" is not of the form "provider:name", such as "openai:gpt-5-mini"')
+        if name is None or not (isinstance(model, str) or hasattr(model, "request_stream")):
+            kinds = 'a "provider:name" string, a handrail.models.Model or a pydantic-ai model'
+            raise invalid_config(f"a model is {kinds}, not {type(model).__name__}")
+        super().__init__(name, context_window, prices, timeout, retries)
+        self._model = model
+        self._provider, _, self._model_id = name.partition(":")
 
-    async def respond(self, request: ModelRequest, stream: TextStream | None) -> ModelResponse:
-        raise NotImplementedError
+    def _look_up(self) -> Tariff | None:
+        url = getattr(self._model, "base_url", None)
+        by_address = Tariff.listed(self._model_id, url=url) if url else None
+        return by_address or Tariff.listed(self._model_id, provider=self._provider.removeprefix("gateway/"))
+
+    def _takes(self, media: Media) -> bool:
+        return is_image_or_pdf(media) or (
+            "google" in self._provider and media.media_type.startswith(("audio/", "video/"))
+        )
+
+    def _settings(self, request: ModelRequest) -> dict[str, Any]:
+        settings = {"cache": True, **(getattr(self._model, "settings", None) or {}), **super()._settings(request)}
+        if "reasoning" in settings:
+            settings["thinking"] = settings.pop("reasoning")
+        if self._provider in ("openai", "openai-responses"):
+            settings.setdefault("openai_store", False)
+        return settings | {pointer: None for pointer in _POINTERS if pointer in settings}
+
+    async def _open(self) -> "LibraryModel":
+        # Importing a provider's client takes seconds, and finding its credentials may read files.
+        model = await asyncio.to_thread(self._build_model)
+        return await model.__aenter__()
+
+    def _build_model(self) -> "LibraryModel":
+        with needs_extra(self._extra, f'model "{self.name}"'):
+            from handrail.models.hosted_format import build_model
+        return build_model(self._model) if isinstance(self._model, str) else self._model  # type: ignore[no-any-return]
+
+    async def _close(self, client: "LibraryModel") -> None:
+        await client.__aexit__(None, None, None)
+
+    async def _attempt(
+        self, client: "LibraryModel", prompt: Prompt, settings: dict[str, Any], stream: Relay | None
+    ) -> Reply:
+        from handrail.models.hosted_format import ask
+
+        if client.system not in _OWN_RETRIES:
+            settings["max_retries"] = 0
+        return await ask(client, prompt, settings, stream)

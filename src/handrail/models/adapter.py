@@ -1,0 +1,238 @@
+"""What both adapters share: connections, timeouts, retries and the bill."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from random import uniform
+from typing import Any, ClassVar, Generic, TypeVar
+from urllib.parse import urlsplit
+
+from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream
+from handrail.errors import HandrailError, ModelError, invalid_config, needs_extra
+from handrail.messages import Media, ToolCall, storable
+from handrail.models.failures import Failure
+from handrail.models.prices import Prices, Tariff
+from handrail.models.rendering import Prompt
+
+Client = TypeVar("Client")
+
+_FIRST_BACKOFF_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS = 60
+
+# A call can be reserved only if its reply is bounded, so a model that costs money always has a `max_tokens`.
+_MAX_TOKENS = 8192
+_MAX_TOKENS_WITH_REASONING = 32_000
+
+# Allowances for input tokens that a request's size in bytes does not bound.
+_PREAMBLE_TOKENS = 1024
+_IMAGE_TOKENS = 50_000
+_LARGEST_WINDOW = 2_000_000
+
+
+@dataclass
+class Reply:
+    """One attempt's answer, still in the prompt's names. `usage` has genai-prices' fields, or is None if not sent."""
+
+    text: str
+    calls: Sequence[ToolCall]
+    usage: Any
+    served_as: Mapping[str, Any]
+    reasoning: str | None
+
+
+@dataclass
+class _Connection(Generic[Client]):
+    client: Client | None = None
+    opening: asyncio.Lock = field(default_factory=asyncio.Lock)
+    users: int = 0
+
+
+class Relay:
+    """Passes text on to the caller's stream, and remembers whether there is any to take back."""
+
+    def __init__(self, stream: TextStream) -> None:
+        self._stream = stream
+        self._written = False
+
+    def write(self, text: str) -> None:
+        if text:
+            self._written = True
+            self._stream.write(storable(text))
+
+    def discard(self) -> None:
+        if self._written:
+            self._written = False
+            self._stream.discard()
+
+
+class Adapter(Model, Generic[Client]):
+    """A model behind a client library. Nothing is imported, read or opened before its first use."""
+
+    _extra: ClassVar[str]
+
+    def __init__(
+        self, name: str, context_window: int | None, prices: Prices | None, timeout: float, retries: int
+    ) -> None:
+        self.name = name
+        for wrong, rule in (
+            (not isinstance(timeout, int | float) or not timeout > 0, "timeout= is seconds, more than zero"),
+            (not isinstance(retries, int) or retries < 0, "retries= is a whole number, zero or more"),
+            (not isinstance(prices, Prices | None), "prices= is a handrail.models.Prices"),
+            (
+                context_window is not None and (not isinstance(context_window, int) or context_window < 1),
+                "context_window= is a whole number of tokens",
+            ),
+        ):
+            if wrong:
+                raise invalid_config(f'model "{name}": {rule}')
+        if context_window is not None:
+            self.context_window = context_window
+        self._prices = prices
+        self._timeout = timeout
+        self._retries = retries
+        self._connections: dict[asyncio.AbstractEventLoop, _Connection[Client]] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @abstractmethod
+    async def _open(self) -> Client: ...
+
+    @abstractmethod
+    async def _close(self, client: Client) -> None: ...
+
+    @abstractmethod
+    async def _attempt(self, client: Client, prompt: Prompt, settings: dict[str, Any], stream: Relay | None) -> Reply:
+        """Asks once, or raises `Failure`."""
+
+    @abstractmethod
+    def _takes(self, media: Media) -> bool: ...
+
+    @abstractmethod
+    def _look_up(self) -> Tariff | None: ...
+
+    @cached_property
+    def _listed(self) -> Tariff | None:
+        with needs_extra(self._extra, f'model "{self.name}"'):
+            return self._look_up()
+
+    @cached_property
+    def _tariff(self) -> Tariff | None:
+        with needs_extra(self._extra, f'model "{self.name}"'):
+            return Tariff.given(self._prices) if self._prices else self._listed
+
+    @cached_property
+    def _free(self) -> bool:
+        return self._tariff is not None and self._tariff.most(1, 1, any_tier=False) == 0
+
+    @cached_property
+    def context_window(self) -> int | None:  # type: ignore[override]
+        # A missing extra is reported when this model is called, not when another agent's history is fitted.
+        with suppress(HandrailError):
+            return self._listed.context_window if self._listed else None
+        return None
+
+    def _settings(self, request: ModelRequest) -> dict[str, Any]:
+        return {key: value for key, value in request.settings.items() if value is not None and key != "context_window"}
+
+    def _max_tokens(self, settings: Mapping[str, Any]) -> int:
+        if "max_tokens" in settings:
+            return int(settings["max_tokens"])
+        reasons = any(value and ("reasoning" in key or "thinking" in key) for key, value in settings.items())
+        most = _MAX_TOKENS_WITH_REASONING if reasons else _MAX_TOKENS
+        return min(most, self.context_window // 4) if self.context_window else most
+
+    def worst_cost(self, request: ModelRequest) -> int | None:
+        if self._tariff is None:
+            return None
+        settings = self._settings(request)
+        # No token is shorter than a byte, but a small file may unpack to any number of them.
+        tokens = _PREAMBLE_TOKENS + request.size + len(str(request.output or ""))
+        tokens += len(request.continuations) * self._max_tokens(settings)
+        for message in request.messages:
+            for item in filter(self._takes, message.media) if message.media else ():
+                tokens += _IMAGE_TOKENS if item.media_type.startswith("image/") else _LARGEST_WINDOW
+        window = max(request.size, self.context_window or _LARGEST_WINDOW)
+        any_tier = any(key.endswith(("service_tier", "speed", "inference_geo")) for key in settings)
+        return self._tariff.most(min(tokens, window), self._max_tokens(settings), any_tier=any_tier)
+
+    async def respond(self, request: ModelRequest, stream: TextStream | None) -> ModelResponse:
+        prompt = Prompt(request, self.name, self._takes)
+        relay = None if stream is None else Relay(stream)
+        async with self._connected() as client:
+            settings = self._settings(request)
+            if self._tariff and not self._free:
+                settings["max_tokens"] = self._max_tokens(settings)
+            reply, billed_before = await self._persist(client, prompt, settings, relay)
+        text, calls = prompt.read(reply.text, reply.calls)
+        if relay and text != reply.text:
+            relay.discard()
+            relay.write(text)
+        usage = reply.usage
+        cost = 0 if self._free else None
+        if self._tariff and usage is not None and not billed_before:
+            cost = self._tariff.cost(usage, reply.served_as)
+        tokens = (0, 0, 0) if usage is None else (usage.input_tokens, usage.output_tokens, usage.cache_read_tokens)
+        # Providers want reasoning back only with the calls that it led to.
+        replayable = bool(calls) and len(calls) == len(reply.calls)
+        continuation = prompt.seal(reply.reasoning) if reply.reasoning and replayable else None
+        return ModelResponse(text, calls, cost, *tokens, continuation)
+
+    async def _persist(
+        self, client: Client, prompt: Prompt, settings: dict[str, Any], relay: Relay | None
+    ) -> tuple[Reply, bool]:
+        """The first good reply, and whether a failed attempt before it may have been charged."""
+        timeout = settings.pop("timeout", self._timeout)
+        retries = settings.pop("max_retries", self._retries)
+        attempts, billed = 0, False
+        while True:
+            try:
+                async with asyncio.timeout(timeout):
+                    return await self._attempt(client, prompt, dict(settings), relay), billed
+            except TimeoutError:
+                failure = Failure(f"did not answer within {timeout:g} seconds", retry=True, billed=True)
+            except Failure as failed:
+                failure = failed
+            attempts += 1
+            billed |= failure.billed
+            if relay:
+                relay.discard()
+            problem = f'model "{self.name}" {failure.problem}'
+            if not failure.retry or attempts > retries:
+                raise ModelError(problem + (f" (tried {attempts} times)" if attempts > 1 else ""), billed=billed)
+            if failure.wait is not None and failure.wait > _LONGEST_WAIT_SECONDS:
+                raise ModelError(f"{problem}; it asks to be tried again in {failure.wait:.0f} seconds", billed=billed)
+            backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** (attempts - 1), _LONGEST_WAIT_SECONDS) * uniform(0.5, 1)
+            await asyncio.sleep(backoff if failure.wait is None else failure.wait)
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator[Client]:
+        """This event loop's client. Runtimes may share a model, so `aclose` leaves a busy one to its last user."""
+        loop = asyncio.get_running_loop()
+        connection = self._connections.get(loop) or self._connections.setdefault(loop, _Connection())
+        connection.users += 1
+        try:
+            async with connection.opening:
+                if connection.client is None:
+                    connection.client = await self._open()
+            yield connection.client
+        finally:
+            connection.users -= 1
+            if self._connections.get(loop) is not connection:
+                await self._release(connection)
+
+    async def _release(self, connection: _Connection[Client]) -> None:
+        if connection.client is not None and not connection.users:
+            await self._close(connection.client)
+
+    async def aclose(self) -> None:
+        if connection := self._connections.pop(asyncio.get_running_loop(), None):
+            await self._release(connection)
+
+
+def server_of(url: str) -> str:
+    """An address without its password, path or query, any of which may hold a key."""
+    return urlsplit(url).netloc.rpartition("@")[2]
