@@ -27,17 +27,27 @@ _decode = msgspec.json.Decoder(Packet).decode
 def read_shape(source: object) -> tuple[Any, list[str]]:
     """A `Packet` and no problems, or the problems and what is left of it, with None for each unsound part."""
     if isinstance(source, (str, bytes, bytearray)):
-        source, problems = _parse(source)
+        source, problems = parse_json(source)
         if problems:
             return None, problems
     try:
+        given = msgspec.convert(source, Packet)
         # msgspec trusts a struct that is already built, so it takes the trip through JSON to check one.
-        encoded = _encode(msgspec.convert(source, Packet))
-        return (_decode(encoded), []) if len(encoded) <= MAX_PACKET_BYTES else (None, [_TOO_LARGE])
+        encoded = _encode(given)
+        if len(encoded) > MAX_PACKET_BYTES:
+            return None, [_TOO_LARGE]
+        packet = _decode(encoded)
+        if packet == given:
+            return packet, []
     except Exception:  # A value from Python can fail in any way, and each is a problem with the packet.
-        problems = []
-        remains = _salvage(source, _packet_type(), "$", problems)
-        return remains, problems or ["$: the packet must hold only plain JSON values"]
+        packet = None
+    problems = []
+    remains = _salvage(source, _packet_type(), "$", problems)
+    if len(problems) > MAX_ITEMS:
+        return None, [*problems[:MAX_ITEMS], "$: has too many problems to list; write the packet afresh"]
+    if packet is None and not problems:
+        problems.append("$: the packet must hold only plain JSON values")
+    return (remains if problems else packet), problems
 
 
 def quoted(text: object) -> str:
@@ -51,7 +61,8 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(map(quoted, names))
 
 
-def _parse(source: str | bytes | bytearray) -> tuple[object, list[str]]:
+def parse_json(source: str | bytes | bytearray) -> tuple[object, list[str]]:
+    """What a packet's text holds, for `read_shape` to check, or the problem that keeps it from being read."""
     if len(source) > MAX_SOURCE_BYTES:
         return None, [_TOO_LARGE]
     try:
@@ -83,6 +94,8 @@ def _packet_type() -> Any:
 
 def _salvage(value: Any, expected: Any, path: str, problems: list[str]) -> Any:
     match expected:
+        case _ if len(problems) > MAX_ITEMS:
+            return None
         case _ if value is _REPEATED:
             problems.append(f"{path}: is given more than once; give it once")
             return None
