@@ -19,13 +19,14 @@ _TOKENS = (
     r"(?:AIza|GOCSPX-|ya29\.)[\w-]{28,}+(?:\.[\w-]{20,}+)*+",  # Google
     r"(?:gh[pousr]_|github_pat_)\w{30,}+",
     r"gl(?:pat|dt|rt|ptt)-[\w-]{20,}+(?:\.\w++)*+",  # GitLab
-    r"(?:xox[a-z]|xapp)-[0-9][A-Za-z0-9-]{8,}+",  # Slack
+    r"(?:xox[a-z]|xapp)-[0-9][A-Za-z0-9-]{9,}+",  # Slack
     r"hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}+",
     r"(?:[sr]k_(?:live|test)|whsec)_[A-Za-z0-9+/]{10,}+",  # Stripe
     r"SG\.[\w-]{22}\.[\w-]{43,}+",  # SendGrid
     r"pypi-AgE[\w-]{50,}+",
-    r"(?<![_-])eyJ[\w-]{8,}+(?:\.[\w-]*+){1,3}\.[\w-]*+",  # JSON web tokens, signed or encrypted
+    r"(?<![_-])eyJ[\w-]{8,}+\.[\w-]*+\.[\w-]*+(?:\.[\w-]++)*+",  # JSON web tokens, signed or encrypted
 )
+_TOKEN_HINT = r"[_.-][\w+/-]{10}|a[kbsc][ic]a|aiza|eyj"
 _KEY_LABEL = r"[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
 # A key that was cut short has no end line, so it ends with the last character that a key could hold.
 _PRIVATE_KEY = (
@@ -40,9 +41,12 @@ _VALUES = (
     r'(?<=\\")(?:[^"\\\n]|\\\\\\"|\\[^"\n])++',  # within quotes that are themselves within a JSON string
     r'(?<=")(?<!\\")(?:[^"\\\n]|\\.)++',
     r"(?<=')(?:[^'\\\n]|\\.)++",
-    r"""(?<!["'])(?!(?:null|none|true|false)\b|[=:{]|\[(?!redacted\]))(?:[^\s"'\\]|\\(?![nrt"])|["']\b)++""",
+    r"""(?<!["'])(?!(?:null|none|true|false)\b|[=:{]|\[[]"'\\{])(?:[^\s"'\\]|\\(?![nrt"])|["']\b)++""",
 )
-_ASSIGNMENT = rf"""(?i)({_SECRET_NAME}(?:\\?["'])?[ \t]{{0,40}}+(?:=>|:=|[:=])[ \t]{{0,40}}+(?:\\?["'])?+)"""
+_EQUALS = r"""(?:\\?["']|\*\*)?[ \t]{0,40}+(?:=>|:=|:\*\*(?= )|[:=])[ \t]{0,40}+"""
+# In a sentence, "is" brings a secret only if the next word is quoted or is no plain word.
+_IS = r""" is:? (?=\\?["']|[a-z]{0,40}+(?:[0-9@#$%^&*_+]|[!.-]\w{0,40}\d))"""
+_ASSIGNMENT = rf"""(?i)({_SECRET_NAME}(?:{_EQUALS}|{_IS})(?:\\?["'])?+)"""
 _BEARER = r"(?i)(bearer[ \t]{1,8})(?=[a-z]{0,19}+(?:[0-9_~+/=]|[.-]\w)|[a-z]{20})[\w.~+/=-]{8,}+"
 _AUTHORIZATION = r"""(?i)(authorization[\\"']{0,2} ?[:=] ?[\\"']{0,2}(?:basic|bearer|token) {1,8})[\w.~+/=-]++"""
 _URL_PASSWORD = r"""(://[^\s:/"?#]{0,256}+:)[^\s/"]{1,2048}(?=@)"""
@@ -78,14 +82,14 @@ def _rules() -> tuple[tuple[Callable[[str], object], Callable[[str], str]], ...]
         return partial(re.compile(pattern, re.ASCII).sub, replacement)
 
     def has_assignment(text: str) -> bool:
-        return (":" in text or "=" in text) and (
-            "pass" in text or "key" in text or "token" in text or "secret" in text or "pwd" in text
+        return ("pass" in text or "key" in text or "token" in text or "secret" in text or "pwd" in text) and (
+            ":" in text or "=" in text or " is " in text
         )
 
     return (
         (lambda text: "private key" in text, replace(_PRIVATE_KEY, REDACTED)),
         (
-            re.compile(r"[_.-][\w-]{10}|a[kbsc][ic]a|aiza|eyj").search,
+            re.compile(_TOKEN_HINT).search,
             replace(f"{_START}(?:{'|'.join(_TOKENS)})", REDACTED),
         ),
         (lambda text: "://" in text and "@" in text, replace(_URL_PASSWORD)),
