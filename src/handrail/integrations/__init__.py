@@ -1,0 +1,1 @@
+"""Handrail beside other tools. Each module needs its own extra, so this one imports none of them."""
