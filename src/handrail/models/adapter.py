@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
+from asyncio import sleep
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -30,6 +31,20 @@ _MAX_TOKENS_WITH_REASONING = 32_000
 _PREAMBLE_TOKENS = 1024
 _IMAGE_TOKENS = 50_000
 _LARGEST_WINDOW = 2_000_000
+
+# For each option and setting that Handrail itself reads: its type, its least value, and those two in words.
+_COUNT, _TOKENS = (int, 0, "a whole number, zero or more"), (int, 1, "a whole number of tokens")
+_RULES: dict[str, tuple[Any, float | None, str]] = {
+    "context_window": _TOKENS,
+    "max_tokens": _TOKENS,
+    "max_completion_tokens": _TOKENS,
+    "retries": _COUNT,
+    "max_retries": _COUNT,
+    "timeout": (int | float, 0.001, "seconds, more than zero"),
+    "prices": (Prices, None, "a handrail.models.Prices"),
+    "extra_body": (Mapping, None, "a dict"),
+    "extra_headers": (Mapping, None, "a dict"),
+}
 
 
 @dataclass
@@ -77,17 +92,7 @@ class Adapter(Model, Generic[Client]):
         self, name: str, context_window: int | None, prices: Prices | None, timeout: float, retries: int
     ) -> None:
         self.name = name
-        for wrong, rule in (
-            (not isinstance(timeout, int | float) or not timeout > 0, "timeout= is seconds, more than zero"),
-            (not isinstance(retries, int) or retries < 0, "retries= is a whole number, zero or more"),
-            (not isinstance(prices, Prices | None), "prices= is a handrail.models.Prices"),
-            (
-                context_window is not None and (not isinstance(context_window, int) or context_window < 1),
-                "context_window= is a whole number of tokens",
-            ),
-        ):
-            if wrong:
-                raise invalid_config(f'model "{name}": {rule}')
+        self._check({"context_window": context_window, "prices": prices, "timeout": timeout, "retries": retries})
         if context_window is not None:
             self.context_window = context_window
         self._prices = prices
@@ -135,13 +140,22 @@ class Adapter(Model, Generic[Client]):
             return self._listed.context_window if self._listed else None
         return None
 
+    def _check(self, options: Mapping[str, Any]) -> None:
+        for key in options.keys() & _RULES.keys():
+            value, (kind, least, rule) = options[key], _RULES[key]
+            if value is not None and not (isinstance(value, kind) and (least is None or value >= least)):
+                raise invalid_config(f'model "{self.name}": {key}= is {rule}')
+
     def _settings(self, request: ModelRequest) -> dict[str, Any]:
+        self._check(request.settings)
         return {key: value for key, value in request.settings.items() if value is not None and key != "context_window"}
 
     def _max_tokens(self, settings: Mapping[str, Any]) -> int:
         if "max_tokens" in settings:
             return int(settings["max_tokens"])
-        reasons = any(value and ("reasoning" in key or "thinking" in key) for key, value in settings.items())
+        reasons = any(
+            settings[key] not in (False, "none") for key in settings if "reasoning" in key or "thinking" in key
+        )
         most = _MAX_TOKENS_WITH_REASONING if reasons else _MAX_TOKENS
         return min(most, self.context_window // 4) if self.context_window else most
 
@@ -175,11 +189,13 @@ class Adapter(Model, Generic[Client]):
         cost = 0 if self._free else None
         if self._tariff and usage is not None and not billed_before:
             cost = self._tariff.cost(usage, reply.served_as)
-        tokens = (0, 0, 0) if usage is None else (usage.input_tokens, usage.output_tokens, usage.cache_read_tokens)
+        sent = written = cached = 0
+        if usage is not None:
+            sent, written, cached = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens
         # Providers want reasoning back only with the calls that it led to.
         replayable = bool(calls) and len(calls) == len(reply.calls)
         continuation = prompt.seal(reply.reasoning) if reply.reasoning and replayable else None
-        return ModelResponse(text, calls, cost, *tokens, continuation)
+        return ModelResponse(text, calls, cost, sent, written, cached, continuation)
 
     async def _persist(
         self, client: Client, prompt: Prompt, settings: dict[str, Any], relay: Relay | None
@@ -206,7 +222,7 @@ class Adapter(Model, Generic[Client]):
             if failure.wait is not None and failure.wait > _LONGEST_WAIT_SECONDS:
                 raise ModelError(f"{problem}; it asks to be tried again in {failure.wait:.0f} seconds", billed=billed)
             backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** (attempts - 1), _LONGEST_WAIT_SECONDS) * uniform(0.5, 1)
-            await asyncio.sleep(backoff if failure.wait is None else failure.wait)
+            await sleep(backoff if failure.wait is None else failure.wait)
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[Client]:

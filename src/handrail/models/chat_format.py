@@ -132,7 +132,7 @@ class ReplyReader:
         if not chunk.choices:
             return
         choice = chunk.choices[0]
-        self._finish = choice.finish_reason or self._finish or (choice.message and "stop")
+        self._finish = choice.finish_reason or self._finish or ("stop" if choice.message else None)
         if (delta := choice.message or choice.delta) is None:
             return
         if content := delta.content:
@@ -154,7 +154,7 @@ class ReplyReader:
             self._stream.write(text)
 
     def _after_thinking(self, text: str) -> str:
-        """A server with no reasoning parser leaves a <think> block at the start of the text, where others would see it."""
+        """A server with no reasoning parser leaves a <think> block in the text, where other agents would see it."""
         text, self._opening = self._opening + text, ""
         start = text.lstrip()
         if self._thinking or start.startswith(_THINK):

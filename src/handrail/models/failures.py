@@ -8,6 +8,8 @@ from time import time
 
 _log = logging.getLogger("handrail.models")
 
+# Not every client says what its key is, so any long word with a digit in it is taken for one.
+_LONG_WORD = re.compile(r"[\w+/=-]{20,}")
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long|input is too long", re.IGNORECASE)
 
 
@@ -66,7 +68,8 @@ def log_explanation(explanation: str, keys: Iterable[object]) -> None:
     for key in keys:
         if isinstance(key, str) and key:
             explanation = explanation.replace(key, "[key]")
-    _log.warning("A model request was rejected: %r", explanation[:2000])
+    masked = _LONG_WORD.sub(lambda word: "[key]" if re.search(r"\d", word[0]) else word[0], explanation[:2000])
+    _log.warning("A model request was rejected: %r", masked)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MODEL_STRING = re.compile(r"[\w/-]+:\S+")
 
 # These would have the provider add history of its own, which no edge has filtered.
-_POINTERS = ("openai_previous_response_id", "openai_conversation_id", "google_previous_interaction_id")
+_POINTERS = ("openai_previous_response_id", "openai_conversation_id")
 
 # Providers whose client cannot be told, for one request, to leave retrying to us.
 _OWN_RETRIES = ("bedrock", "huggingface", "xai")
@@ -39,7 +39,7 @@ class HostedModel(Adapter["LibraryModel"]):
     ) -> None:
         name = model_name(model)
         if isinstance(model, str) and not _MODEL_STRING.fullmatch(model):
-            raise invalid_config(f'model "{model}" is not of the form "provider:name", such as "openai:gpt-5-mini"')
+            raise invalid_config(f'model "{model}" is not of the form "provider:name", such as "openai:gpt-5.4-mini"')
         if name is None or not (isinstance(model, str) or hasattr(model, "request_stream")):
             kinds = 'a "provider:name" string, a handrail.models.Model or a pydantic-ai model'
             raise invalid_config(f"a model is {kinds}, not {type(model).__name__}")
@@ -58,7 +58,9 @@ class HostedModel(Adapter["LibraryModel"]):
         )
 
     def _settings(self, request: ModelRequest) -> dict[str, Any]:
-        settings = {"cache": True, **(getattr(self._model, "settings", None) or {}), **super()._settings(request)}
+        # A pydantic-ai model's own `timeout` is for its HTTP client, which still gets it.
+        own = {key: value for key, value in (getattr(self._model, "settings", None) or {}).items() if key != "timeout"}
+        settings = {"cache": True, **own, **super()._settings(request)}
         if "reasoning" in settings:
             settings["thinking"] = settings.pop("reasoning")
         if self._provider in ("openai", "openai-responses"):
@@ -73,7 +75,7 @@ class HostedModel(Adapter["LibraryModel"]):
     def _build_model(self) -> "LibraryModel":
         with needs_extra(self._extra, f'model "{self.name}"'):
             from handrail.models.hosted_format import build_model
-        return build_model(self._model) if isinstance(self._model, str) else self._model  # type: ignore[no-any-return]
+        return build_model(self._model) if isinstance(self._model, str) else self._model
 
     async def _close(self, client: "LibraryModel") -> None:
         await client.__aexit__(None, None, None)

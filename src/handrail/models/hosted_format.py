@@ -71,7 +71,11 @@ async def ask(model: Model, prompt: Prompt, settings: dict[str, Any], stream: Re
                     stream.write(event.part.content)
                 elif isinstance(event, library.PartDeltaEvent) and isinstance(event.delta, library.TextPartDelta):
                     stream.write(event.delta.content_delta)
-        return _reply(events.get())
+        response = events.get()
+        # The library takes some streams that merely stop for whole ones.
+        if not response.usage.input_tokens and "finish_reason" not in (response.provider_details or ()):
+            raise failures.broken_off()
+        return _reply(response)
     except (Failure, TimeoutError):
         raise
     except Exception as error:  # Not every client's errors are wrapped, and none may be shown as it is.
