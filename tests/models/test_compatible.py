@@ -170,6 +170,8 @@ def test_the_worst_cost_follows_the_requests_size_and_max_tokens():
     assert model.worst_cost(request(size=2000)) == 2000 + 1024 + 81_920
     document = Message("user", media=(Media("application/pdf", data=b"%PDF"),))
     assert model.worst_cost(request(document, **short)) == 128_000 + 1000
+    photograph = Message("user", media=(Media("image/png", data=bytes(1_000_000)),))
+    assert model.worst_cost(request(photograph, **short | {"size": 1_002_000})) == 2000 + 1024 + 50_000 + 1000
 
 
 def test_a_listed_providers_address_gives_the_price_and_the_window():

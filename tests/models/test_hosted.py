@@ -95,6 +95,17 @@ async def test_a_string_takes_its_key_from_the_environment_and_adds_no_retries(k
     assert (server.model.name, len(server.requests)) == (name, 3)
 
 
+async def test_bedrock_without_credentials_is_one_plain_message(monkeypatch, tmp_path):
+    with StrictServer("bedrock") as server:
+        variables = {"AWS_ENDPOINT_URL": server.url, "AWS_DEFAULT_REGION": "us-east-1", "HOME": str(tmp_path)}
+        monkeypatch.setattr("os.environ", variables | {"AWS_EC2_METADATA_DISABLED": "true"})
+        server.model = resolve_model(BEDROCK)
+        with pytest.raises(ModelError, match="has no credentials") as failed:
+            await ask(server)
+        await server.model.aclose()
+    assert (failed.value.billed, server.requests) == (False, [])
+
+
 def test_the_price_list_gives_the_window_and_a_modest_worst_cost():
     model = resolve_model("openai:gpt-4o")
     assert model.context_window == 128_000

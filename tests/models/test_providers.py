@@ -215,6 +215,13 @@ async def test_a_web_page_in_place_of_a_reply_is_a_plain_failure(server, streame
         await ask(server, streamed=streamed, settings={"max_retries": 0})
 
 
+async def test_a_provider_that_is_down_is_named_and_has_billed_nothing(server):
+    server.__exit__()
+    with pytest.raises(ModelError, match=f"could not be reached at 127.0.0.1:{server.server_port}") as failed:
+        await ask(server, settings={"max_retries": 0})
+    assert not failed.value.billed
+
+
 async def test_a_closed_model_can_be_used_again(server):
     await ask(server)
     await server.model.aclose()

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream
 from handrail.errors import HandrailError, ModelError, invalid_config, needs_extra
-from handrail.messages import Media, ToolCall, storable
+from handrail.messages import Media, ToolCall, media_bytes, storable
 from handrail.models.failures import Failure
 from handrail.models.prices import Prices, Tariff
 from handrail.models.rendering import Prompt
@@ -163,15 +163,15 @@ class Adapter(Model, Generic[Client]):
         if self._tariff is None:
             return None
         settings = self._settings(request)
-        # No token is shorter than a byte, but a small file may unpack to any number of them.
-        tokens = _PREAMBLE_TOKENS + request.size + len(str(request.output or ""))
-        tokens += len(request.continuations) * self._max_tokens(settings)
-        for message in request.messages:
-            for item in filter(self._takes, message.media) if message.media else ():
-                tokens += _IMAGE_TOKENS if item.media_type.startswith("image/") else _LARGEST_WINDOW
-        window = max(request.size, self.context_window or _LARGEST_WINDOW)
+        max_tokens = self._max_tokens(settings)
+        files = tuple(item for message in request.messages for item in message.media if self._takes(item))
+        # No token of text is shorter than a byte, but a file's size says nothing of its tokens.
+        text = max(0, request.size - media_bytes(files))
+        tokens = _PREAMBLE_TOKENS + text + len(str(request.output or "")) + len(request.continuations) * max_tokens
+        tokens += sum(_IMAGE_TOKENS if item.media_type.startswith("image/") else _LARGEST_WINDOW for item in files)
+        window = max(text, self.context_window or _LARGEST_WINDOW)
         any_tier = any(key.endswith(("service_tier", "speed", "inference_geo")) for key in settings)
-        return self._tariff.most(min(tokens, window), self._max_tokens(settings), any_tier=any_tier)
+        return self._tariff.most(min(tokens, window), max_tokens, any_tier=any_tier)
 
     async def respond(self, request: ModelRequest, stream: TextStream | None) -> ModelResponse:
         prompt = Prompt(request, self.name, self._takes)

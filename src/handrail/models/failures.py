@@ -55,6 +55,8 @@ def http_failure(status: int, headers: Mapping[str, str], body: object, keys: It
     if status == 413 or (status != 429 and _TOO_LONG.search(explanation)):
         advice = 'set "context_window" in the agent\'s settings, so that history is fitted to it'
         return Failure(f"was sent more than its context window holds (HTTP {status}); {advice}")
+    if status == 500:  # Local servers answer so to a request that their model or its template cannot take.
+        log_explanation(explanation, keys)
     if status in (408, 409, 429) or status >= 500:
         problem = "is rate limited" if status == 429 else "is unavailable"
         return Failure(f"{problem} (HTTP {status})", retry=True, wait=_retry_after(headers))
@@ -69,7 +71,7 @@ def log_explanation(explanation: str, keys: Iterable[object]) -> None:
         if isinstance(key, str) and key:
             explanation = explanation.replace(key, "[key]")
     masked = _LONG_WORD.sub(lambda word: "[key]" if re.search(r"\d", word[0]) else word[0], explanation[:2000])
-    _log.warning("A model request was rejected: %r", masked)
+    _log.warning("A model request failed: %r", masked)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

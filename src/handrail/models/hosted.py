@@ -85,6 +85,6 @@ class HostedModel(Adapter["LibraryModel"]):
     ) -> Reply:
         from handrail.models.hosted_format import ask
 
-        if client.system not in _OWN_RETRIES:
+        if not any(provider in client.system for provider in _OWN_RETRIES):
             settings["max_retries"] = 0
         return await ask(client, prompt, settings, stream)

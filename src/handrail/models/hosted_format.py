@@ -12,7 +12,7 @@ from pydantic_ai.providers import infer_provider_class
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from handrail.errors import invalid_config, needs_extra
+from handrail.errors import HandrailError, invalid_config, needs_extra
 from handrail.messages import Media, Message, ToolCall, storable
 from handrail.models import failures
 from handrail.models.adapter import Relay, Reply, server_of
@@ -76,7 +76,7 @@ async def ask(model: Model, prompt: Prompt, settings: dict[str, Any], stream: Re
         if not response.usage.input_tokens and "finish_reason" not in (response.provider_details or ()):
             raise failures.broken_off()
         return _reply(response)
-    except (Failure, TimeoutError):
+    except (Failure, HandrailError, TimeoutError):
         raise
     except Exception as error:  # Not every client's errors are wrapped, and none may be shown as it is.
         raise _failure(error, model) from None
@@ -89,7 +89,7 @@ def _parameters(prompt: Prompt, model: Model) -> ModelRequestParameters:
         )
         for tool in prompt.tools
     ]
-    if not tools and model.system == "bedrock" and any(message.calls for message in prompt.messages):
+    if not tools and "bedrock" in model.system and any(message.calls for message in prompt.messages):
         tools = [_NO_TOOL]
     # Unlike tool_choice="required", this falls back to asking where a model cannot be forced.
     return ModelRequestParameters(
@@ -166,7 +166,8 @@ def _is_signed(part: library.ModelResponsePart) -> bool:
 def _failure(error: Exception, model: Model) -> Failure:
     if isinstance(error, exceptions.ModelHTTPError) and not error.in_stream:
         return failures.http_failure(error.status_code, error.headers or {}, error.body, _keys(model))
-    if isinstance(error, exceptions.ModelAuthenticationError):
+    # boto3's error comes through unwrapped, and boto3 may not be installed.
+    if isinstance(error, exceptions.ModelAuthenticationError) or type(error).__name__ == "NoCredentialsError":
         return Failure("has no credentials that its provider accepts; check the API key or cloud profile")
     if isinstance(error, exceptions.ModelConnectionError) and error.phase in ("pool", "connect"):
         return failures.unreachable(server_of(model.base_url or "") or "its provider")
