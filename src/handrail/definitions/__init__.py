@@ -1,0 +1,1 @@
+"""What an application declares: frozen values, checked when they are made."""

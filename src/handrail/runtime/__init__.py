@@ -1,0 +1,1 @@
+"""The facade: what an application calls, and the scheduling of turns behind it."""

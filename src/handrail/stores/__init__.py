@@ -1,0 +1,24 @@
+"""Where journals are kept: in memory, in a SQLite file or in PostgreSQL, behind one protocol."""
+
+import os
+
+from handrail.errors import invalid_config
+from handrail.stores.protocol import Store
+
+__all__ = ["Store", "open_store"]
+
+
+def open_store(location: "str | os.PathLike[str] | Store") -> Store:
+    """The store at a location. Nothing is touched until it is first used."""
+    if not isinstance(location, str | os.PathLike):
+        if hasattr(location, "commit") and hasattr(location, "rows"):
+            return location
+    elif location == ":memory:":
+        from handrail.stores.memory import MemoryStore
+
+        return MemoryStore()
+    elif location and "://" not in str(location):
+        from handrail.stores.sqlite import SQLiteStore
+
+        return SQLiteStore(location)
+    raise invalid_config('Runtime: store must be a file\'s path, ":memory:" or a postgresql:// URL')

@@ -1,0 +1,35 @@
+"""An edge's history filters, turned into steps that the journal can record."""
+
+from handrail.definitions.filters import LastTurns, Redact, WithoutTools
+from handrail.definitions.graph import Edge
+from handrail.definitions.manifest import qualified_name
+from handrail.engine.execution import Execution, Objection
+from handrail.history.crossing import Crossing, Step, selection
+from handrail.history.exchange import exchanges_of
+from handrail.history.redaction import merged
+from handrail.messages import Message
+
+
+def describe_filters(edge: Edge) -> str:
+    return ", ".join([qualified_name(each) if callable(each) else str(each) for each in edge.filters])
+
+
+async def plan_crossing(x: Execution, edge: Edge, closing: list[Message], start: int) -> Crossing:
+    """`closing` is the exchange that the transfer will add to the source's view; the target has seen, or is
+    never to see, what came before `start`. Raises `Objection` if a filter function fails."""
+    steps: list[Step] = []
+    for each in edge.filters:
+        if isinstance(each, LastTurns | WithoutTools | Redact):
+            steps.append(each)
+        elif each == "none":
+            steps.append(LastTurns(0))
+        elif callable(each):
+            view, so_far = x.thread.conversation.views[edge.source], Crossing(tuple(steps), media=True)
+            given = so_far.apply(view.since(start) + closing, start, x.thread.facts.turn, 0)
+            returned = await x.call("a history filter", each, x.context(edge.source), exchanges_of(given))
+            declared = tuple(step for step in edge.filters if isinstance(step, Redact))
+            try:
+                steps.append(selection(given, returned, merged(view.redactions, declared), x.run.progress.position))
+            except ValueError as error:
+                raise Objection(str(error)) from None
+    return Crossing(tuple(steps), "reference" in edge.filters, edge.handoff.media)

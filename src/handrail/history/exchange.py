@@ -1,0 +1,93 @@
+"""The unit that a filter function keeps, drops or rewrites."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from handrail.messages import Message, ToolCall
+
+
+class Exchange(Struct, frozen=True):
+    """A user's message, or a response with the results of all its calls."""
+
+    messages: tuple[Message, ...]
+
+    @classmethod
+    def note(cls, text: str) -> "Exchange":
+        """A new user-role exchange, such as a summary of those that the filter drops."""
+        return cls((Message("user", text, kind="note"),))
+
+    @property
+    def role(self) -> str:
+        return self.messages[0].role
+
+    @property
+    def turn(self) -> int:
+        return self.messages[0].turn
+
+    @property
+    def tools(self) -> tuple[str, ...]:
+        return tuple(call.name for call in self.messages[0].calls)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(message.content for message in self.messages if message.content)
+
+    def map_text(self, change: Callable[[str], str]) -> "Exchange":
+        """A copy with `change` applied to each text, result and argument."""
+        return Exchange(tuple(map_text(message, change) for message in self.messages))
+
+    def is_whole(self) -> bool:
+        if not self.messages:
+            return False
+        first, *results = self.messages
+        answers = [(result.role, result.call_id) for result in results]
+        may_lead = first.role == "assistant" or (first.role == "user" and not first.calls)
+        return may_lead and answers == [("tool", call.id) for call in first.calls]
+
+
+def exchanges_of(messages: Iterable[Message]) -> list[Exchange]:
+    groups: list[list[Message]] = []
+    for message in messages:
+        if message.role == "tool":
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [Exchange(tuple(group)) for group in groups]
+
+
+def map_text(message: Message, change: Callable[[str], str]) -> Message:
+    """The message with its texts changed; the same object if none did."""
+    content = map_json_text(message.content, change)
+    calls = tuple(ToolCall(call.name, map_json_text(call.arguments, change), call.id) for call in message.calls)
+    media = tuple(replace(item, name=item.name and change(item.name)) for item in message.media)
+    if content == message.content and calls == message.calls and media == message.media:
+        return message
+    return replace(message, content=content, calls=calls, media=media)
+
+
+def map_json_text(text: str, change: Callable[[str], str]) -> str:
+    """JSON is changed value by value, so that its escapes hide nothing and it stays JSON."""
+    if not text.startswith(("{", "[")):
+        return change(text)
+    try:
+        value = json.decode(text)
+        changed = _map_values(value, change)
+    except (ValueError, RecursionError):
+        return change(text)
+    # A pattern may span a key and its value, so the whole gets a pass of its own.
+    return change(text if changed == value else json.encode(changed).decode())
+
+
+def _map_values(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return map_json_text(value, change)
+    if isinstance(value, dict):
+        return {change(key): _map_values(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_values(item, change) for item in value]
+    if isinstance(value, int | float) and (changed := change(str(value))) != str(value):
+        return changed
+    return value

@@ -1,0 +1,128 @@
+"""A caller's arguments, checked and made into a `Turn`."""
+
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from typing import Any, TypedDict
+
+from handrail.contracts.verdict import read_packet
+from handrail.definitions.agent import Agent, agent_name
+from handrail.definitions.checks import check_type, listed
+from handrail.definitions.manifest import digest
+from handrail.definitions.policy import Budget, Ceiling, Limits, Principal, check_identifier
+from handrail.definitions.shape import json_text
+from handrail.engine import packets
+from handrail.engine.deployment import Deployment
+from handrail.engine.effects import split_media
+from handrail.engine.ids import new_id
+from handrail.engine.opening import IfWaiting, Turn
+from handrail.engine.workspace import encoded
+from handrail.errors import HandrailError
+from handrail.journal.values import Proposal
+from handrail.messages import Media, media_bytes, storable, text_bytes
+from handrail.stores.protocol import Key
+
+_LOCAL = Principal("local")
+
+
+class TurnOptions(TypedDict, total=False):
+    """What every way of starting a turn takes."""
+
+    principal: Principal | str
+    state: Mapping[str, Any] | None
+    limits: Limits | None
+    ceiling: Ceiling | None
+    budget: Budget | Sequence[Budget] | None
+    key: str | None
+    if_waiting: IfWaiting
+
+
+_OPTIONS = frozenset(TurnOptions.__annotations__)
+
+
+def make_turn(
+    deployment: Deployment,
+    needs_principal: bool,
+    options: TurnOptions,
+    thread: str | None,
+    agent: Agent[Any] | str | None = None,
+    default: Agent[Any] | str | None = None,
+    given: Any = None,
+    proposal: Proposal | None = None,
+) -> Turn:
+    if not options.keys() <= _OPTIONS:
+        raise TypeError(f"unexpected keyword argument {min(options.keys() - _OPTIONS)!r}")
+    if thread is not None:
+        check_identifier("a thread's id", thread)
+    elif agent is None and default is None:
+        raise HandrailError("INVALID_INPUT", "name an agent to start with, or a thread that has a holder")
+    if needs_principal and "principal" not in options:
+        raise HandrailError("INVALID_INPUT", "this store is shared by many users, so every turn needs principal=")
+    principal, run = Principal.of(options.get("principal", _LOCAL)), new_id("run_")
+    limits, ceiling, budgets, state, if_waiting = _terms(deployment, options)
+    room = deployment.limits.narrowed(limits).max_context_bytes if limits else deployment.limits.max_context_bytes
+    text, media, typed = (None, (), False) if proposal else _read_input(given)
+    size = text_bytes(f"{proposal.input}{proposal.packet}" if proposal else text or "") + (
+        media_bytes(media) if media else 0
+    )
+    if size > room:
+        raise HandrailError("LIMIT_EXCEEDED", f"the input takes {size:,} bytes, more than max_context_bytes={room:,}")
+    first, fallback = _name(agent), _name(default)
+    keys, packet_key = [], None
+    if (key := options.get("key")) is not None:
+        check_identifier("a key", key)
+        key_hash = sha256(f"{principal.tenant}\n{principal.subject}\n{key}".encode()).hexdigest()[:32]
+        keys.append(Key(key_hash, digest((thread, first, text, media, proposal)), run))
+    if proposal and proposal.packet and (packet := read_packet(proposal.packet).packet):
+        keys.append(packets.key_of(principal, packet, proposal.target, run))
+        packet_key = keys[-1].hash
+    what = (text, media, typed, proposal, state, limits, ceiling, budgets, tuple(keys), packet_key, if_waiting)
+    return Turn(run, thread or f"thread_{run[4:]}", principal, first, fallback, *what)
+
+
+def _name(agent: Agent[Any] | str | None) -> str | None:
+    if agent is None:
+        return None
+    if not isinstance(agent, Agent | str):
+        raise HandrailError("INVALID_INPUT", f"give an agent or its name, not {type(agent).__name__}")
+    return storable(agent_name(agent))
+
+
+def _terms(
+    deployment: Deployment, options: TurnOptions
+) -> tuple[Any, Ceiling | None, tuple[Budget, ...], Any, IfWaiting]:
+    limits, ceiling, budget = options.get("limits"), options.get("ceiling"), options.get("budget")
+    state, if_waiting = options.get("state"), options.get("if_waiting", "raise")
+    if limits is not None:
+        check_type("a turn", "limits", limits, Limits, "Limits")
+    if ceiling is not None:
+        deployment.graph.checked_ceiling(ceiling)
+    budgets = (
+        ()
+        if budget is None
+        else (budget,)
+        if isinstance(budget, Budget)
+        else listed("a turn", "budget", budget, Budget, "Budgets")
+    )
+    if if_waiting not in ("raise", "withdraw", "queue"):
+        raise HandrailError("INVALID_INPUT", f'if_waiting must be "raise", "withdraw" or "queue", not {if_waiting!r}')
+    values = None if state is None else encoded(state, "state=", deployment.limits.max_state_bytes, "INVALID_INPUT")
+    return limits and limits.named(), ceiling, budgets, values, if_waiting
+
+
+def _read_input(given: Any) -> tuple[str, tuple[Media, ...], bool]:
+    """The input's text, its images and files, and whether the text is JSON made from a value."""
+    media: tuple[Media, ...] = ()
+    if isinstance(given, Media) or (isinstance(given, list | tuple) and any(isinstance(part, Media) for part in given)):
+        given, media = split_media([given] if isinstance(given, Media) else list(given))
+    if given is None or isinstance(given, bytes) or (isinstance(given, str) and not (media or given.strip())):
+        raise HandrailError("INVALID_INPUT", "the input must be text that is not blank, Media, or a JSON value")
+    if isinstance(given, str):
+        return storable(given), media, False
+    return as_json(given, "the input"), media, True
+
+
+def as_json(value: Any, what: str) -> str:
+    try:
+        return json_text(value)
+    except (ValueError, RecursionError):
+        raise HandrailError("INVALID_INPUT", f"{what} is a {type(value).__name__} that JSON cannot hold") from None
