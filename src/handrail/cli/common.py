@@ -1,0 +1,180 @@
+"""What every command shares: finding the application's runtime, running inside it, failing plainly, printing safely."""
+
+import asyncio
+import getpass
+import importlib
+import json
+import logging
+import os
+import re
+import sys
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import msgspec
+import typer
+from typer.core import TyperGroup
+
+from handrail.errors import HandrailError, invalid_config, suggestion
+
+if TYPE_CHECKING:
+    from handrail import Runtime
+
+T = TypeVar("T")
+
+RuntimeArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODULE:RUNTIME",
+        help="Where your Runtime is, such as app:runtime. MODULE is imported from the current folder.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+INTERRUPTED = 130
+
+# Control characters but tab and newline; marks that reorder, hide or break text; lone surrogates; tag characters.
+_UNSAFE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ud800-\udfff\ufeff"
+    "\U000e0000-\U000e007f]"
+)
+
+
+class Commands(TyperGroup):
+    """Ends any command that fails with one plain message."""
+
+    def invoke(self, ctx: Any) -> Any:
+        logging.lastResort = _PlainLog(logging.WARNING)
+        try:
+            return super().invoke(ctx)
+        except HandrailError as error:
+            note(f"Error: {error.message} ({error.code})")
+        except BrokenPipeError:
+            raise  # Typer ends quietly when the reader has gone.
+        except OSError as error:
+            note(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
+        except KeyboardInterrupt:
+            raise typer.Exit(INTERRUPTED) from None
+        raise typer.Exit(1)
+
+
+class _PlainLog(logging.Handler):
+    """Serves an application that has set up no logging: one line for each record."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info and record.exc_info[1]
+        note(f"{record.getMessage()}: {_described(error)}" if error else record.getMessage())
+
+
+def load_runtime(target: str) -> "Runtime":
+    """The `Runtime` that MODULE:RUNTIME names, or the one inside a `SyncRuntime`."""
+    from handrail import Runtime
+
+    module_name, _, name = target.rpartition(":")
+    module_name = re.sub(r"[/\\]", ".", re.sub(r"^\.[/\\]|\.py$", "", module_name))
+    if not name.isidentifier() or not all(module_name.split(".")):
+        raise invalid_config(f'"{target}" is not MODULE:RUNTIME; for `runtime` in ./app.py, give app:runtime')
+    module = _imported(module_name)
+    if not hasattr(module, name):
+        runtimes = [key for key, value in vars(module).items() if isinstance(value, Runtime)]
+        raise invalid_config(f'module {module_name} has no "{name}"{suggestion(name, runtimes)}')
+    found = getattr(module, name)
+    runtime = getattr(found, "runtime", found)
+    if not isinstance(runtime, Runtime):
+        raise invalid_config(f"{target} is of type {type(found).__name__}; name a Runtime or a SyncRuntime")
+    return runtime
+
+
+def _imported(name: str) -> Any:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except HandrailError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise invalid_config(f"there is no module {name} in {os.getcwd()}; run this from its folder") from error
+        raise invalid_config(f"importing {name} failed: {_described(error)}") from error
+
+
+def _described(error: BaseException) -> str:
+    """An application's exception on one line, with where it was raised and without any credential in its text."""
+    from handrail.history.credentials import redact_credentials
+
+    frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename.startswith(os.getcwd()) and "-packages" not in frame.filename]
+    where = "".join(f" ({Path(frame.filename).name}, line {frame.lineno})" for frame in (own or frames)[-1:])
+    return f"{type(error).__name__}: {redact_credentials(str(error))}{where}"
+
+
+def run_in(runtime: "Runtime | str", command: "Callable[[Runtime], Awaitable[T]]", *, creates: bool = False) -> T:
+    """Runs `command(runtime)` inside `async with runtime`. Only with `creates` may the store be a new one."""
+    loaded = load_runtime(runtime) if isinstance(runtime, str) else runtime
+    if not creates:
+        require_store(loaded)
+
+    async def inside() -> T:
+        async with loaded:
+            return await command(loaded)
+
+    return asyncio.run(inside())
+
+
+def require_store(runtime: "Runtime") -> None:
+    """Opening a store creates it, which in the wrong folder would pass for an empty one."""
+    from handrail.stores.memory import MemoryStore
+    from handrail.stores.sqlite import SQLiteStore
+
+    if isinstance(runtime.store, SQLiteStore) and not runtime.store.path.exists():
+        raise HandrailError("NOT_FOUND", f"there is no store at {runtime.store.path}; the first turn creates it")
+    if isinstance(runtime.store, MemoryStore):
+        note('Note: this runtime\'s store is ":memory:", so it holds nothing from other processes.')
+
+
+def login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        raise HandrailError("INVALID_INPUT", "this account has no login name; say who you are with --by") from None
+
+
+def safe(text: object) -> str:
+    """Foreign text made inert: whatever a terminal would obey or hide is spelt out as an escape."""
+    return _UNSAFE.sub(lambda found: json.dumps(found[0])[1:-1].replace("\x7f", r"\u007f"), str(text))
+
+
+def one_line(text: object, width: int | None = None) -> str:
+    """As `safe`, and unable to pass for a line of the command's own. Past `width` it is cut."""
+    line = safe(text).replace("\n", r"\n").replace("\t", r"\t")
+    return line if width is None or len(line) <= width else f"{line[: width - 3]}..."
+
+
+def echo(text: object = "", *, nl: bool = True, err: bool = False, **style: Any) -> None:
+    """Prints text safely. `style` is as for `typer.style`, and applies only at a terminal."""
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    shown = safe(text).encode(encoding, "backslashreplace").decode(encoding)
+    typer.echo(typer.style(shown, **style) if style and not os.environ.get("NO_COLOR") else shown, nl=nl, err=err)
+
+
+def note(text: object) -> None:
+    """Prints to standard error, which keeps standard output for data."""
+    echo(text, err=True)
+
+
+def print_json(value: Any) -> None:
+    """Prints structs, dataclasses and plain values as ASCII JSON, which no terminal obeys."""
+    typer.echo(json.dumps(msgspec.to_builtins(value), indent=2).replace("\x7f", r"\u007f"))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints aligned columns, a row to a line, so that ids can be copied and lines searched."""
+    from rich.cells import cell_len
+
+    lines = [list(headings), *([one_line(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        echo("  ".join(cells).rstrip(), **({"bold": True} if line is lines[0] else {}))
