@@ -11,8 +11,10 @@ from handrail.journal.events import AuditRecord, Event
 from handrail.journal.values import Wait
 from handrail.messages import Media, Message
 from handrail.runtime.handle import Handle
+from handrail.runtime.records import ThreadInfo
 from handrail.runtime.result import Result, Usage
-from handrail.runtime.runtime import Runtime, ThreadInfo
+from handrail.runtime.runtime import Runtime
+from handrail.runtime.sync import SyncHandle, SyncRuntime
 
 __all__ = [
     "Agent",
@@ -35,6 +37,8 @@ __all__ = [
     "Principal",
     "Result",
     "Runtime",
+    "SyncHandle",
+    "SyncRuntime",
     "ThreadInfo",
     "Tool",
     "ToolError",

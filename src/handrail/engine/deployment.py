@@ -41,6 +41,8 @@ class Deployment:
         self.limits = limits
         self.deps = deps
         self.makes_deps = inspect.isroutine(deps) or isinstance(deps, type | partial)
+        # Whether plain functions may block, as those of a Django application do, and so must run in a thread.
+        self.callbacks_block = False
         self.pin = pin
         self.manifest = Manifest.of(graph)
         self.fingerprint = digest(self.manifest)[:16]

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutinefunction
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -167,7 +167,10 @@ class Execution:
         self.workspace.users += 1
         try:
             try:
-                result = callback(*arguments)
+                if self.deployment.callbacks_block and not iscoroutinefunction(callback):
+                    result = await asyncio.to_thread(callback, *arguments)
+                else:
+                    result = callback(*arguments)
                 return await result if isawaitable(result) else result
             finally:
                 self.workspace.users -= 1

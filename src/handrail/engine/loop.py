@@ -142,16 +142,15 @@ async def _end_interrupted(x: Execution) -> None:
 
 
 async def _open_deps(x: Execution, resources: AsyncExitStack) -> Any:
-    async def enter_deps() -> Any:
-        deps = x.deployment.deps(x.thread.principal, decoded(x.thread.facts.state))
-        if inspect.isawaitable(deps) and not isinstance(deps, AbstractAsyncContextManager):
-            deps = await deps
-        if isinstance(deps, AbstractAsyncContextManager):
-            return await resources.enter_async_context(deps)
-        return resources.enter_context(deps) if isinstance(deps, AbstractContextManager) else deps
-
+    what, state = "the deps factory", decoded(x.thread.facts.state)
     try:
-        return await x.call("the deps factory", enter_deps)
+        # It comes back in a list so that it is not awaited yet: one that can also be entered must be, to be released.
+        [deps] = await x.call(what, lambda: [x.deployment.deps(x.thread.principal, state)])
+        if inspect.isawaitable(deps) and not isinstance(deps, AbstractAsyncContextManager):
+            deps = await x.call(what, lambda: deps)
+        if isinstance(deps, AbstractAsyncContextManager):
+            return await x.call(what, resources.enter_async_context, deps)
+        return await x.call(what, resources.enter_context, deps) if isinstance(deps, AbstractContextManager) else deps
     except Objection as objection:
         raise HandrailError("INVALID_CONFIG", str(objection)) from None
 

@@ -82,10 +82,10 @@ def _request(x: Execution, lane: Lane, offer: Offer, instructions: str) -> Model
 def _failure(x: Execution, lane: Lane, error: Exception) -> HandrailError:
     if not isinstance(error, HandrailError):
         log.error("%s's model failed in run %s", lane.agent, x.run.id, exc_info=error)
-        error = ModelError(f"it raised {type(error).__name__}; the log says why", billed=True)
+        error = ModelError(f"its model raised {type(error).__name__}; the log says why", billed=True)
     if not (isinstance(error, ModelError) and error.billed):
         x.add(e.Unbilled(lane.id))
-    message = f"{lane.agent}'s model: {storable(error.message)}"
+    message = f"agent {lane.agent}: {storable(error.message)}"
     if lane.corrections and (last := x.thread.view_of(lane).transcript[-1]).kind == "note":
         return HandrailError(
             "INVALID_OUTPUT", f"{lane.agent} was told: {last.content} Then asking it failed. {message}"

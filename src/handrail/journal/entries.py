@@ -12,7 +12,7 @@ from handrail.definitions.policy import Budget, Ceiling, Principal
 from handrail.errors import HandrailError, Reason
 from handrail.history.crossing import Crossing
 from handrail.journal.values import Audit, CheckResult, Facts, Failure, Progress, Proposal, SavedView, Verdict, Wait
-from handrail.messages import Media, ToolCall
+from handrail.messages import Media, Message, ToolCall
 
 
 class _Entry(Struct, frozen=True, omit_defaults=True, tag_field="is", tag=str.lower, forbid_unknown_fields=True):
@@ -52,6 +52,12 @@ class Entered(_Entry, frozen=True):
     replaced: dict[int, str] | None = None
     brief: str | None = None
     crossing: Crossing | None = None
+
+
+class Imported(_Entry, frozen=True):
+    """A conversation kept elsewhere. Its tool results are only text: none is evidence."""
+
+    messages: tuple[Message, ...]
 
 
 class Refused(_Entry, frozen=True):
@@ -229,6 +235,7 @@ class Snapshot(_Entry, frozen=True):
 Entry = (
     Started
     | Entered
+    | Imported
     | Refused
     | Asked
     | Responded

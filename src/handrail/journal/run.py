@@ -234,6 +234,11 @@ class Run:
         text = entry.replaced[at] if entry.replaced else started.text
         return self._say(self.holder, [Message("user", text, at, media=started.media)])
 
+    def _imported(self, entry: e.Imported) -> Said:
+        self.progress.position = entry.messages[-1].at
+        self.messages += entry.messages
+        return None
+
     def _refused(self, entry: e.Refused) -> Said:
         self.arrival = None
         return None
@@ -367,13 +372,16 @@ class Run:
             said = self._close(lane, {}, _ABANDONED)
             self.waits = {key: wait for key, wait in self.waits.items() if wait.kind == "unknown_outcome"}
             return said
-        assert lane.reply is not None
+        if lane.reply is None:
+            self.output = ""
+            return None
         self.output, lane.reply = lane.reply.text if entry.output is None else entry.output, None
         return self._say(lane, [Message("assistant", self.output, self.next_position(), lane.agent)])
 
 
 _FOLDS: dict[type, Callable[[Run, Any], Said]] = {
     e.Entered: Run._entered,
+    e.Imported: Run._imported,
     e.Refused: Run._refused,
     e.Asked: Run._asked,
     e.Responded: Run._responded,

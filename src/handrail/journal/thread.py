@@ -178,6 +178,14 @@ class Thread:
         if transfer.packet:
             frame.packet, frame.stage_from = transfer.packet, source
 
+    def _imported(self, entry: e.Imported) -> None:
+        facts = self.facts
+        for message in entry.messages:
+            self.conversation.add(self._run.agent, [message], public=message.role != "tool" and not message.calls)
+            facts.latest = message.at if message.role == "user" else facts.latest
+            facts.calls += len(message.calls)
+        facts.has_media = self.conversation.media_size > 0
+
     def _refused(self, entry: e.Refused) -> None:
         arrival = self._run.arrival
         self.conversation.block(entry.at, arrival.call if arrival else None)
@@ -247,6 +255,7 @@ def _copy(value: T) -> T:
 _BEFORE_THE_RUN: dict[type, Callable[[Thread, Any], None]] = {
     e.Started: Thread._started,
     e.Entered: Thread._entered,
+    e.Imported: Thread._imported,
     e.Refused: Thread._refused,
     e.Responded: Thread._responded,
     e.Began: Thread._began,

@@ -1,62 +1,34 @@
 """`Runtime`: the one object that an application calls."""
 
-import asyncio
 import os
-import time
-from collections.abc import Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
-from datetime import timedelta
-from inspect import isawaitable
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from handrail.definitions.agent import Agent, agent_name
 from handrail.definitions.checks import check_type
-from handrail.definitions.context import Context
 from handrail.definitions.graph import EntryGrants, Graph
-from handrail.definitions.policy import Budget, Ceiling, Limits, Principal, check_identifier
+from handrail.definitions.policy import Ceiling, Limits, Principal, check_identifier
 from handrail.engine.deployment import Deployment
-from handrail.engine.packets import version_with
+from handrail.engine.ids import new_id
 from handrail.engine.proposals import packet_text
-from handrail.engine.workspace import Workspace, decoded
-from handrail.engine.writer import Writer, load_thread
 from handrail.errors import HandrailError, invalid_config
 from handrail.journal import entries as e
-from handrail.journal.events import AuditRecord, Event, Replay
-from handrail.journal.values import Proposal, Wait
-from handrail.messages import Message, storable, text_bytes
-from handrail.runtime.driver import Driver
+from handrail.journal.values import Proposal
+from handrail.messages import storable, text_bytes
 from handrail.runtime.handle import Handle
-from handrail.runtime.interventions import Action, Answer, Interventions
-from handrail.runtime.reading import Reading
+from handrail.runtime.importing import import_thread
+from handrail.runtime.interventions import Action, Answer
+from handrail.runtime.records import AnyAgent, Records, Who, as_principal, checked_id
 from handrail.runtime.result import Result
-from handrail.runtime.scheduler import Scheduler
 from handrail.runtime.ticket import Ticket
 from handrail.runtime.turns import TurnOptions, as_json, make_turn
 from handrail.stores import Store, open_store
-from handrail.stores.protocol import Doomed, Page, ThreadRecord
 
 T = TypeVar("T")
-Who = Principal | str
-AnyAgent = Agent[Any] | str
-
-MAX_PAGE = 1000
 
 
-@dataclass(frozen=True, slots=True)
-class ThreadInfo:
-    """`holder` and `updated_at` are as they stood when a run last stopped."""
-
-    id: str
-    principal: Principal
-    holder: str | None
-    moved_to: str | None
-    created_at: float
-    updated_at: float
-
-
-class Runtime:
+class Runtime(Records):
     """Runs conversations between `agents`, the entry agents, and all that they reach.
 
     Building one checks the graph and touches nothing. Leaving `async with` waits for the work in hand.
@@ -76,13 +48,9 @@ class Runtime:
         check_type("Runtime", "limits", limits, Limits | None, "Limits")
         if pin not in ("graph", "call"):
             raise invalid_config(f'Runtime: pin must be "graph" or "call", not {pin!r}')
-        self.graph = Graph(agents, entry_grants, ceiling)
-        self.deployment = Deployment(self.graph, limits or Limits(), deps, pin)
-        self.store = open_store(store)
-        self.driver = Driver(self.store, self.deployment)
-        self._scheduler = Scheduler(self.driver)
-        self._interventions = Interventions(self._scheduler)
-        self._reading = Reading(self.driver)
+        super().__init__(
+            Deployment(Graph(agents, entry_grants, ceiling), limits or Limits(), deps, pin), open_store(store)
+        )
 
     async def __aenter__(self) -> Self:
         return self
@@ -170,9 +138,43 @@ class Runtime:
         check_identifier("a thread's id", thread)
         return await self._outcome(self._submit(False, options, thread, None, None, None, _proposal(to, input, packet)))
 
+    async def receive(
+        self,
+        via: AnyAgent,
+        to: AnyAgent,
+        input: Any,
+        *,
+        packet: Any,
+        thread: str | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> Handle[Any]:
+        """Takes a message and a packet from another service, through the gate on the entry agent's edge to `to`.
+
+        The packet's task, version and evidence are only the sender's claims.
+        """
+        proposal = Proposal(checked_id(agent_name(to)), packet=packet_text(packet), claimed=True)
+        return await self._handle(self._submit(True, options, thread, via, None, input, proposal))
+
+    async def import_thread(
+        self,
+        messages: Iterable[Any],
+        *,
+        holder: AnyAgent | Sequence[AnyAgent],
+        principal: Who,
+        thread: str | None = None,
+    ) -> str:
+        """Takes over a conversation in OpenAI's chat or Responses form, and returns its thread's id.
+
+        `holder` is an entry agent, or a path from one, whose edges' grants and history filters then apply.
+        """
+        path = [str(agent_name(each)) for each in ([holder] if isinstance(holder, Agent | str) else holder)]
+        thread = new_id("thread_") if thread is None else checked_id(thread)
+        await import_thread(self._scheduler, messages, path, Principal.of(principal), thread)
+        return thread
+
     async def attach(self, run: str, *, principal: Who | None = None, resume: bool = True) -> Handle[Any]:
         """A handle on any run. If its process has died this one continues it, unless `resume` is False."""
-        record, _ = await self._reading.run_record(_id(run), _who(principal))
+        record, _ = await self._reading.run_record(checked_id(run), as_principal(principal))
         resume = resume and not self.driver.uses_workers
         if not resume or record.status not in ("queued", "running") or await self.driver.is_live(record):
             return Handle(run, self._scheduler, self._reading, None, resume)
@@ -248,13 +250,6 @@ class Runtime:
 
     # Runs
 
-    async def cancel(self, run: str, *, principal: Who | None = None) -> Result[Any]:
-        """Ends a run, whichever process has it. A write that it interrupts keeps an `unknown_outcome` wait."""
-        record, _ = await self._reading.run_record(_id(run), _who(principal))
-        ticket = Ticket()
-        await self.driver.spawn(ticket, self._interventions.cancel(record.id, ticket)).finished()
-        return await self._reading.result(run)
-
     async def recover(self) -> list[Result[Any]]:
         """Continues every run whose process died, and those whose approval expired.
 
@@ -271,113 +266,9 @@ class Runtime:
             results += [result] if result.status != "queued" or error else []
         return results
 
-    # Reading
-
-    async def inspect(self, run: str, *, principal: Who | None = None) -> Result[Any]:
-        """How a run stands now. With `principal`, as for every read, another's is NOT_FOUND."""
-        return await self._reading.result(_id(run), _who(principal))
-
-    async def timeline(
-        self, thread: str, *, principal: Who | None = None, after: int = 0, limit: int | None = None
-    ) -> list[Event]:
-        """A thread's stored events, with `seq` counting through all of its runs."""
-        record, found = await self._reading.thread_record(_id(thread), _who(principal)), list[Event]()
-        async with aclosing(self._reading.replay(record, Replay(thread))) as pages:
-            async for events in pages:
-                found += (event for event in events if event.seq > after)
-                if limit is not None and len(found) >= limit:
-                    break
-        return found[:limit]
-
-    async def messages(
-        self, thread: str, as_seen_by: AnyAgent | None = None, *, principal: Who | None = None
-    ) -> list[Message]:
-        """All that was said on a thread, or the history that one agent is, or was last, shown."""
-        if as_seen_by is None:
-            return (await self._replayed(thread, principal)).messages
-        record = await self._reading.thread_record(_id(thread), _who(principal))
-        view = (await load_thread(self.store, record)).conversation.views.get(agent_name(as_seen_by))
-        return list(view.transcript) if view else []
-
-    async def audit(self, thread: str, *, principal: Who | None = None) -> list[AuditRecord]:
-        """The gate's decision on each transfer asked for on a thread."""
-        return (await self._replayed(thread, principal)).audit
-
-    async def state(self, thread: str, *, principal: Who | None = None) -> dict[str, Any]:
-        """A copy of the thread's `ctx.state`."""
-        record = await self._reading.thread_record(_id(thread), _who(principal))
-        return decoded((await load_thread(self.store, record)).facts.state)
-
-    async def state_version(self, thread: str, to: AnyAgent | None = None, *, principal: Who | None = None) -> str:
-        """The version that a packet must state now. Name `to` if its contract has a `state` function."""
-        folded = await load_thread(self.store, await self._reading.thread_record(_id(thread), _who(principal)))
-        holder = self.graph.nodes.get(folded.holder or "")
-        edge = holder.edges.get(agent_name(to)) if holder and to else None
-        if not (folded.run and edge and edge.handoff.contract and edge.handoff.contract.state):
-            return str(folded.facts.version)
-        deps = None if self.deployment.makes_deps else self.deployment.deps
-        workspace = Workspace(Writer(self.store, folded))
-        state = edge.handoff.contract.state(
-            Context(folded.principal, thread, folded.run.id, edge.source, deps, "", workspace)
-        )
-        return version_with(str(folded.facts.version), await state if isawaitable(state) else state)
-
-    async def thread(self, thread: str, *, principal: Who | None = None) -> ThreadInfo:
-        return _info(await self._reading.thread_record(_id(thread), _who(principal)))
-
-    async def threads(
-        self, *, tenant: str | None = None, principal: Who | None = None, after: str | None = None, limit: int = 100
-    ) -> list[ThreadInfo]:
-        """A page of threads, newest first. `after` is the id of the last one on the page before."""
-        return [_info(record) for record in await self.store.threads(_page(tenant, principal, after, limit))]
-
-    async def waits(
-        self, *, tenant: str | None = None, principal: Who | None = None, after: str | None = None, limit: int = 100
-    ) -> list[Wait]:
-        """A page of open waits, oldest first."""
-        return await self.store.waits(_page(tenant, principal, after, limit))
-
-    async def spent(self, budget: Budget | str) -> int:
-        """The micro-dollars that a budget has spent or reserved."""
-        found = await self.store.budget(_id(budget.name if isinstance(budget, Budget) else budget))
-        return found[0] if found else 0
-
-    # Removing
-
-    async def delete(self, thread: str, *, principal: Who | None = None) -> None:
-        """Removes a thread for good. One with an unfinished run or an open wait is a CONFLICT."""
-        await self._reading.thread_record(_id(thread), _who(principal))
-        if not await self._remove(Doomed(thread=thread)):
-            raise HandrailError("CONFLICT", f"thread {thread} has an unfinished run or an open wait; end that first")
-
-    async def erase(self, principal: Who) -> int:
-        """Removes all of a principal's threads for good, stopping their runs. Returns how many there were."""
-        who = Principal.of(principal)
-        running = [
-            run for run in await self.store.unfinished() if (run.tenant, run.subject) == (who.tenant, who.subject)
-        ]
-        for status in ("queued", "running"):
-            await asyncio.gather(
-                *(self.cancel(run.id) for run in running if run.status == status), return_exceptions=True
-            )
-        return await self._remove(Doomed(principal=who))
-
-    async def purge(self, older_than: timedelta | float) -> int:
-        """Removes the threads that have been idle for this long, in seconds if a number. Returns how many."""
-        seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
-        if not isinstance(seconds, int | float) or not seconds >= 0:
-            raise HandrailError("INVALID_INPUT", "older_than must be a timedelta or a number of seconds, from 0 up")
-        return await self._remove(Doomed(before=time.time() - seconds))
-
     def _check_has_workers(self) -> None:
         if not self.store.has_workers:
             raise invalid_config("workers need a postgresql:// store; on this one, use start()")
-
-    async def _remove(self, doomed: Doomed) -> int:
-        try:
-            return await self.store.remove(doomed)
-        finally:
-            self.driver.threads.forget()
 
     def _submit(self, streaming: bool, options: TurnOptions, *what: Any, queued: bool = False) -> Ticket:
         turn = make_turn(self.deployment, self.store.needs_principal, options, *what)
@@ -389,7 +280,7 @@ class Runtime:
         self, wait_id: str, action: Action, by: Principal, entry: Answer, wait: bool, digest: str | None = None
     ) -> Any:
         ticket = Ticket(streaming=not wait)
-        self.driver.spawn(ticket, self._interventions.answer(_id(wait_id), action, by, digest, entry, ticket))
+        self.driver.spawn(ticket, self._interventions.answer(checked_id(wait_id), action, by, digest, entry, ticket))
         return await (self._outcome(ticket) if wait else self._handle(ticket))
 
     async def _handle(self, ticket: Ticket, resumes: bool = True) -> Handle[Any]:
@@ -404,12 +295,6 @@ class Runtime:
             raise result.error  # The turn was refused once it reached the head of its queue.
         return result
 
-    async def _replayed(self, thread: str, principal: Who | None) -> Replay:
-        replay = Replay(thread, narrated=False)
-        async for _ in self._reading.replay(await self._reading.thread_record(_id(thread), _who(principal)), replay):
-            pass
-        return replay
-
     def _text(self, text: str, what: str) -> str:
         if not isinstance(text, str):
             raise HandrailError("INVALID_INPUT", f"{what} must be text")
@@ -418,34 +303,7 @@ class Runtime:
         return storable(text)
 
 
-def _id(value: str) -> str:
-    check_identifier("an id", value)
-    return value
-
-
-def _who(principal: Who | None) -> Principal | None:
-    return None if principal is None else Principal.of(principal)
-
-
 def _proposal(to: AnyAgent, given: Any, packet: Any) -> Proposal:
-    return Proposal(_id(agent_name(to)), None if given is None else as_json(given, "the input"), packet_text(packet))
-
-
-def _info(record: ThreadRecord) -> ThreadInfo:
-    principal = Principal(record.subject, record.tenant)
-    return ThreadInfo(record.id, principal, record.holder, record.moved_to, record.created_at, record.updated_at)
-
-
-def _page(tenant: str | None, principal: Who | None, after: str | None, limit: int) -> Page:
-    if not isinstance(limit, int) or not 1 <= limit <= MAX_PAGE:
-        raise HandrailError("INVALID_INPUT", f"limit must be from 1 to {MAX_PAGE}")
-    who = Principal(principal, tenant or "default") if isinstance(principal, str) else principal
-    if who and tenant not in (None, who.tenant):
-        raise HandrailError("INVALID_INPUT", f"principal {who.subject} is not of tenant {tenant}")
-    tenant = who.tenant if who else tenant
-    return Page(
-        None if tenant is None else _id(tenant),
-        who.subject if who else None,
-        None if after is None else _id(after),
-        limit,
+    return Proposal(
+        checked_id(agent_name(to)), None if given is None else as_json(given, "the input"), packet_text(packet)
     )

@@ -237,7 +237,7 @@ class Scheduler:
             return await self._stand_in(turn, ticket, step, last.id)
         if last and last.waits:
             choose_agent(deployment, thread, turn)
-            if turn.text is not None and any(wait.kind == "person" for wait in last.waits.values()):
+            if turn.proposal is None and any(wait.kind == "person" for wait in last.waits.values()):
                 return await self._hear(thread, turn, ticket, step)
             _check_withdrawable(thread, turn)
             opening_entries(deployment, thread, turn)

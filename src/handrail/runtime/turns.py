@@ -60,8 +60,8 @@ def make_turn(
     principal, run = Principal.of(options.get("principal", _LOCAL)), new_id("run_")
     limits, ceiling, budgets, state, if_waiting = _terms(deployment, options)
     room = deployment.limits.narrowed(limits).max_context_bytes if limits else deployment.limits.max_context_bytes
-    text, media, typed = (None, (), False) if proposal else _read_input(given)
-    size = text_bytes(f"{proposal.input}{proposal.packet}" if proposal else text or "") + (
+    text, media, typed = (None, (), False) if proposal and agent is None else _read_input(given)
+    size = text_bytes(f"{text}{proposal.input}{proposal.packet}" if proposal else text or "") + (
         media_bytes(media) if media else 0
     )
     if size > room:

@@ -78,7 +78,9 @@ class FunctionModel(Model):
         if not isinstance(step, Step):
             step = await step if isawaitable(step) else step
             if not isinstance(step, Step):
-                raise ModelError(f"it gave a {type(step).__name__}; use say(), call(), handoff_to() or together()")
+                raise ModelError(
+                    f"its model gave a {type(step).__name__}; use say(), call(), handoff_to() or together()"
+                )
         if stream:
             for word in _WORD.findall(step.text):
                 stream.write(word)
@@ -98,5 +100,5 @@ class ScriptedModel(FunctionModel):
     def _next_step(self, request: ModelRequest) -> Step:
         step = next(self._steps, None)
         if step is None:
-            raise ModelError("the script has run out of steps")
+            raise ModelError("its model's script has run out of steps")
         return step

@@ -1,0 +1,161 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from handrail import Agent, Contract, Handoff, HandrailError, Runtime, tool
+from handrail.history import redact
+from handrail.testing import FunctionModel, ScriptedModel, handoff_to, say
+
+
+@tool(effect="read")
+def lookup(email: str) -> str:
+    return "found"
+
+
+@tool(effect="write")
+def refund(order: str) -> str:
+    return "refunded"
+
+
+def chat_call(call_id, arguments='{"email": "a@example.com"}'):
+    return {"id": call_id, "type": "function", "function": {"name": "lookup", "arguments": arguments}}
+
+
+CHAT = [
+    {"role": "system", "content": "Old instructions."},
+    {"role": "user", "content": "My PIN is 4821."},
+    {"role": "assistant", "content": None, "tool_calls": [chat_call("x")]},
+    {"role": "tool", "tool_call_id": "x", "content": "first"},
+    {"role": "assistant", "content": "Again.", "tool_calls": [chat_call("x")]},
+    {"role": "tool", "tool_call_id": "x", "content": ""},
+    {"role": "assistant", "content": "Found you."},
+]
+RESPONSES = [
+    {"role": "developer", "content": "Old instructions."},
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "My PIN is 4821."}]},
+    {"type": "reasoning", "summary": []},
+    {"type": "function_call", "call_id": "x", "name": "lookup", "arguments": '{"email": "a@example.com"}'},
+    {"type": "function_call_output", "call_id": "x", "output": "first"},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Again."}]},
+    {"type": "function_call", "call_id": "x", "name": "lookup", "arguments": '{"email": "a@example.com"}'},
+    {"type": "function_call_output", "call_id": "x", "output": ""},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Found you."}]},
+]
+
+
+def desk(store=":memory:", model=None, **edge):
+    model = model or FunctionModel(lambda request: say("Hello."))
+    billing = Agent("billing", model=model, tools=[lookup, refund])
+    triage = Agent("triage", model=model, tools=[lookup], handoffs=[Handoff(billing, **edge)])
+    return Runtime([triage], store=store), model
+
+
+@pytest.mark.parametrize("items", [CHAT, RESPONSES], ids=["chat", "responses"])
+async def test_an_imported_conversation_goes_on_with_its_holder(store, items):
+    runtime, model = desk(store)
+    async with runtime:
+        thread = await runtime.import_thread(items, holder="triage", principal="ada")
+        assert model.requests == []
+        assert (await runtime.send(thread, "Thanks.", principal="ada")).agent == "triage"
+    seen = model.requests[0].messages
+    assert [message.content for message in seen] == [
+        "My PIN is 4821.",
+        "",
+        "first",
+        "Again.",
+        "",
+        "Found you.",
+        "Thanks.",
+    ]
+    assert [seen[2].call_id, seen[4].call_id] == [seen[1].calls[0].id, seen[3].calls[0].id]
+    assert seen[2].call_id != seen[4].call_id
+
+
+async def test_the_edges_of_the_path_narrow_and_filter():
+    grants = ["model:scripted", "tool:lookup", "effect:read"]
+    runtime, model = desk(grants=grants, history=[lambda ctx, exchanges: exchanges[:2], redact("4821")])
+    async with runtime:
+        thread = await runtime.import_thread(CHAT, holder=["triage", "billing"], principal="ada")
+        await runtime.send(thread, "It is 4821.", principal="ada")
+    (request,) = model.requests
+    assert (request.agent, [spec.name for spec in request.tools]) == ("billing", ["lookup"])
+    assert [message.content for message in request.messages] == [
+        "My PIN is [redacted].",
+        "",
+        "first",
+        "It is [redacted].",
+    ]
+
+
+async def test_an_imported_result_is_no_evidence():
+    packet = {"next_objective": "Refund.", "confirmed_state": "ready", "evidence": ["lookup"], "acceptance": ["done"]}
+    model = ScriptedModel([handoff_to("billing", allowed_tools=["refund"], **packet)])
+    runtime, _ = desk(model=model, contract=Contract(require=["lookup"]), on_reject="stop")
+    async with runtime:
+        thread = await runtime.import_thread(CHAT, holder="triage", principal="ada")
+        result = await runtime.send(thread, "Refund me.", principal="ada")
+    assert (result.error.code, result.error.reason) == ("HANDOFF_REJECTED", "invalid")
+
+
+async def test_a_call_without_a_result_is_given_one():
+    runtime, _ = desk()
+    async with runtime:
+        messages = await runtime.messages(await runtime.import_thread(CHAT[:3], holder="triage", principal="ada"))
+    assert [(message.role, message.error) for message in messages] == [
+        ("user", False),
+        ("assistant", False),
+        ("tool", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("items", "holder", "code", "said"),
+    [
+        (CHAT, "billing", "PERMISSION_DENIED", "entry agent"),
+        (CHAT, ["triage", "sales"], "PERMISSION_DENIED", "no edge to sales"),
+        ([CHAT[1], CHAT[3]], "triage", "INVALID_INPUT", r"messages\[1\]: this result answers no call"),
+        ([{"role": "wizard", "content": "x"}], "triage", "INVALID_INPUT", "wizard"),
+        (CHAT[:1], "triage", "INVALID_INPUT", "no user or assistant message"),
+        ("text", "triage", "INVALID_INPUT", "must be a list"),
+        ([CHAT[1]] * 100_001, "triage", "LIMIT_EXCEEDED", "100,000"),
+    ],
+)
+async def test_a_bad_import_names_its_cause_and_stores_nothing(items, holder, code, said):
+    runtime, _ = desk()
+    async with runtime:
+        with pytest.raises(HandrailError, match=f"{code}.*{said}"):
+            await runtime.import_thread(items, holder=holder, principal="ada")
+        assert await runtime.threads() == []
+
+
+async def test_an_import_never_overwrites_a_thread(store):
+    runtime, _ = desk(store)
+    async with runtime:
+        await runtime.run("triage", "Mine.", thread="t", principal="bob")
+        with pytest.raises(HandrailError, match="CONFLICT"):
+            await runtime.import_thread(CHAT, holder="triage", principal="ada", thread="t")
+        assert [message.content for message in await runtime.messages("t")] == ["Mine.", "Hello."]
+
+
+FIELDS = ["role", "type", "content", "text", "tool_calls", "function", "name", "id", "call_id", "output", "image_url"]
+WORDS = ["user", "assistant", "tool", "function_call", "function_call_output", "text", "image_url", "data:,=", "\ud800"]
+VALUES = st.recursive(
+    st.none() | st.integers() | st.sampled_from(WORDS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 15), st.sampled_from([*FIELDS, "tool_call_id", "arguments"]), VALUES)
+async def test_any_damage_to_an_import_is_refused_or_gives_a_usable_thread(index, field, value):
+    items = CHAT + RESPONSES
+    items[index] = {**items[index], field: value}
+    runtime, _ = desk()
+    try:
+        thread = await runtime.import_thread(items, holder=["triage", "billing"], principal="ada")
+    except HandrailError as error:
+        assert error.code == "INVALID_INPUT"
+    else:
+        async with runtime:
+            assert (await runtime.send(thread, "Hi.", principal="ada")).output == "Hello."
