@@ -1,0 +1,203 @@
+"""The one place that decides what a caller may start, read and answer. Every way in goes through it."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+from handrail.definitions.policy import Principal, check_identifier
+from handrail.engine.ids import run_of_wait
+from handrail.errors import HandrailError
+from handrail.host.caller import Caller, Capability
+from handrail.host.disclosure import public_event, public_messages, public_result, public_wait
+from handrail.journal.events import AuditRecord, Event
+from handrail.journal.values import Wait
+from handrail.messages import Message
+from handrail.runtime.handle import Handle
+from handrail.runtime.result import Result
+from handrail.runtime.runtime import Runtime, ThreadInfo
+
+IfWaiting = Literal["raise", "withdraw", "queue"]
+
+
+class Access:
+    """A runtime as one caller may use it.
+
+    A missing capability is PERMISSION_DENIED, and what belongs to another is NOT_FOUND. Whatever is read comes
+    already cut down to what the caller may see. A `Handle` is not: pass it to `events` or `outcome`.
+    """
+
+    def __init__(self, runtime: Runtime, caller: Caller) -> None:
+        self._runtime = runtime
+        self.caller = caller
+
+    def require(self, *any_of: Capability) -> None:
+        if self.caller.can.isdisjoint(any_of):
+            raise HandrailError("PERMISSION_DENIED", f"this needs the capability {' or '.join(any_of)}")
+
+    @property
+    def entry_agents(self) -> list[str]:
+        named = self.caller.agents
+        return [name for name in self._runtime.graph.entries if named is None or name in named]
+
+    # Turns
+
+    async def start(
+        self,
+        agent: str | None,
+        input: Any,
+        *,
+        thread: str | None = None,
+        default: str | None = None,
+        key: str | None = None,
+        if_waiting: IfWaiting = "raise",
+    ) -> Handle[Any]:
+        """Begins a turn as the caller, with an entry agent or, given none, with the thread's holder."""
+        self.require("submit")
+        for name in (agent, default):
+            if name is not None:
+                self.check_entry(name)
+        if agent is None and thread is not None:
+            await self._check_holder(thread, must_exist=default is None)
+        who = self.caller.principal
+        return await self._runtime.start(
+            agent, input, thread=thread, default=default, principal=who, key=key, if_waiting=if_waiting
+        )
+
+    def check_entry(self, agent: str) -> None:
+        if agent not in (allowed := self.entry_agents):
+            choices = ", ".join(allowed) or "no agent"
+            raise HandrailError("PERMISSION_DENIED", f"you may start a turn with {choices}, not with {agent!r:.130}")
+
+    async def cancel(self, run: str) -> Result[Any]:
+        self.require("submit", "operate")
+        return self._shown(await self._runtime.cancel(run, principal=await self._owner_of(run)))
+
+    # Reading
+
+    async def inspect(self, run: str) -> Result[Any]:
+        self.require("read", "operate")
+        return self._shown(await self._runtime.inspect(run, principal=await self._owner_of(run)))
+
+    async def attach(self, run: str) -> Handle[Any]:
+        """A handle that only watches: it does not continue a run whose process died."""
+        self.require("read", "operate")
+        return await self._runtime.attach(run, principal=await self._owner_of(run), resume=False)
+
+    async def events(self, handle: Handle[Any], after: int = 0, *, through_waits: bool = True) -> AsyncIterator[Event]:
+        self.require("read", "operate")
+        async for event in handle.events(after, through_waits=through_waits):
+            yield event if self.caller.is_staff else public_event(event)
+
+    async def outcome(self, handle: Handle[Any]) -> Result[Any]:
+        """The result, once the run has ended or waits."""
+        self.require("read", "operate")
+        return self._shown(await handle.result())
+
+    async def thread(self, thread: str) -> ThreadInfo:
+        self.require("read", "operate")
+        info = await self._runtime.thread(thread)
+        if not self._covers(info.principal):
+            raise _no_such("thread", thread)
+        return info
+
+    async def threads(
+        self, *, subject: str | None = None, after: str | None = None, limit: int = 100
+    ) -> list[ThreadInfo]:
+        self.require("read", "operate")
+        tenant, who = self.caller.principal.tenant, self._listed(subject)
+        return await self._runtime.threads(tenant=tenant, principal=who, after=after, limit=limit)
+
+    async def timeline(self, thread: str, *, after: int = 0, limit: int | None = None) -> list[Event]:
+        owner = (await self.thread(thread)).principal
+        events = await self._runtime.timeline(thread, principal=owner, after=after, limit=limit)
+        return events if self.caller.is_staff else list(map(public_event, events))
+
+    async def messages(self, thread: str, as_seen_by: str | None = None) -> list[Message]:
+        if as_seen_by is not None:
+            self.require("operate")
+        messages = await self._runtime.messages(thread, as_seen_by, principal=(await self.thread(thread)).principal)
+        return messages if self.caller.is_staff else public_messages(messages)
+
+    async def audit(self, thread: str) -> list[AuditRecord]:
+        self.require("operate")
+        return await self._runtime.audit(thread, principal=(await self.thread(thread)).principal)
+
+    async def waits(self, *, subject: str | None = None, after: str | None = None, limit: int = 100) -> list[Wait]:
+        self.require("read", "operate")
+        tenant, who = self.caller.principal.tenant, self._listed(subject)
+        waits = await self._runtime.waits(tenant=tenant, principal=who, after=after, limit=limit)
+        return waits if self.caller.is_staff else list(map(public_wait, waits))
+
+    # Waits
+
+    def may_answer(self, wait: Wait) -> bool:
+        if wait.principal == self.caller.principal:
+            return wait.who == "user" and not self.caller.can.isdisjoint(("approve", "operate"))
+        return self._covers(wait.principal)
+
+    async def approve(self, wait_id: str, digest: str) -> Handle[Any]:
+        await self._check_answer(wait_id, "approve", "operate")
+        return await self._runtime.approve(wait_id, by=self.caller.principal, digest=digest, wait=False)
+
+    async def reject(self, wait_id: str, reason: str = "") -> Handle[Any]:
+        await self._check_answer(wait_id, "approve", "operate")
+        return await self._runtime.reject(wait_id, by=self.caller.principal, reason=reason, wait=False)
+
+    async def resolve(self, wait_id: str, done: bool, result: Any = None) -> Handle[Any]:
+        await self._check_answer(wait_id, "operate")
+        return await self._runtime.resolve(wait_id, by=self.caller.principal, done=done, result=result, wait=False)
+
+    async def reply(self, wait_id: str, text: str) -> Result[Any]:
+        await self._check_answer(wait_id, "operate")
+        return await self._runtime.reply(wait_id, text, by=self.caller.principal)
+
+    async def release(self, wait_id: str, to: str, *, input: Any = None, packet: Any = None) -> Handle[Any]:
+        await self._check_answer(wait_id, "operate")
+        by = self.caller.principal
+        return await self._runtime.release(wait_id, to, by=by, input=input, packet=packet, wait=False)
+
+    async def _check_answer(self, wait_id: str, *any_of: Capability) -> None:
+        self.require(*any_of)
+        check_identifier("a wait's id", wait_id)
+        record = await self._runtime.store.run(run_of_wait(wait_id))
+        if record is None or not self._covers(Principal(record.subject, record.tenant)):
+            raise _no_such("wait", wait_id)
+        wait = None if self.caller.is_staff else await self._runtime.store.wait(wait_id)
+        if wait and not self.may_answer(wait):
+            raise HandrailError("PERMISSION_DENIED", f"{wait_id} is for staff to answer")
+
+    async def _check_holder(self, thread: str, must_exist: bool) -> None:
+        """A caller goes on only with a holder that one of their own entry agents could have led to."""
+        graph, who = self._runtime.graph, self.caller.principal
+        try:
+            info = await self._runtime.thread(thread, principal=who)
+        except HandrailError as error:
+            if must_exist or error.code != "NOT_FOUND":
+                raise
+            return
+        if info.holder in graph.nodes and info.holder not in graph.reachable(self.entry_agents):
+            raise HandrailError("PERMISSION_DENIED", f"thread {thread} is held by an agent that you may not talk to")
+
+    async def _owner_of(self, run: str) -> Principal:
+        if not self.caller.is_staff:
+            return self.caller.principal
+        check_identifier("an id", run)
+        record = await self._runtime.store.run(run)
+        if record is None or not self._covers(owner := Principal(record.subject, record.tenant)):
+            raise _no_such("run", run)
+        return owner
+
+    def _covers(self, owner: Principal) -> bool:
+        me = self.caller.principal
+        return owner.tenant == me.tenant if self.caller.is_staff else owner == me
+
+    def _listed(self, subject: str | None) -> str | None:
+        if subject not in (None, self.caller.principal.subject):
+            self.require("operate")
+        return subject if self.caller.is_staff else self.caller.principal.subject
+
+    def _shown(self, result: Result[Any]) -> Result[Any]:
+        return result if self.caller.is_staff else public_result(result)
+
+
+def _no_such(kind: str, name: str) -> HandrailError:
+    return HandrailError("NOT_FOUND", f"there is no {kind} {name}")

@@ -1,0 +1,77 @@
+"""Server-sent events. A stream pulls its next frame only once the last is sent, so a slow reader queues nothing."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from msgspec import json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from handrail.definitions.policy import Principal
+from handrail.errors import HandrailError
+from handrail.host.host import Host
+from handrail.host.refusals import log
+
+HEARTBEAT_SECONDS = 15.0
+_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+
+def frame(data: Any, *, id: int | None = None) -> bytes:
+    """JSON has no raw line breaks, so no text can end a frame early."""
+    return b"%sdata: %s\n\n" % (b"" if id is None else b"id: %d\n" % id, json.encode(data))
+
+
+class EventStream(Response):
+    """Sends `frames` until they end, the reader leaves or the host winds down. Past the limits it is 429."""
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self,
+        host: Host,
+        principal: Principal,
+        frames: AsyncGenerator[bytes, None],
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.status_code, self.background = 200, None
+        self.init_headers({**_HEADERS, **(headers or {})})
+        self._host = host
+        self._principal = principal
+        self._frames = frames
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._host.meter.stream(self._principal):
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            pump, departure = asyncio.create_task(self._pump(send)), asyncio.create_task(_departure(receive))
+            self._host.streams.add(pump)
+            try:
+                tasks = (pump, departure)
+                while not (await asyncio.wait(tasks, timeout=HEARTBEAT_SECONDS, return_when="FIRST_COMPLETED"))[0]:
+                    await _write(send, b": still here\n\n")
+            finally:
+                self._host.streams.discard(pump)
+                pump.cancel()
+                departure.cancel()
+            if pump.done() and not pump.cancelled():
+                pump.result()
+            await send({"type": "http.response.body", "body": b""})
+
+    async def _pump(self, send: Send) -> None:
+        try:
+            async with aclosing(self._frames) as frames:
+                async for each in frames:
+                    await _write(send, each)
+        except HandrailError as error:
+            # The status has been sent. A reader that reconnects is told what is wrong.
+            log.warning("a stream ended early: %s", error)
+
+
+async def _write(send: Send, body: bytes) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

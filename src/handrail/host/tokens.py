@@ -1,0 +1,95 @@
+"""Bearer tokens. The store keeps only a hash, so a copy of it lets nobody in."""
+
+import hmac
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator
+from hashlib import sha256
+
+from msgspec import Struct, json
+
+from handrail.definitions.policy import Principal, check_identifier
+from handrail.errors import HandrailError, suggestion
+from handrail.host.caller import Caller
+from handrail.host.documents import every_document
+from handrail.runtime.runtime import Runtime
+from handrail.stores.protocol import Document
+
+_KIND = "token"
+_ID_DIGITS = 16
+
+
+class Token(Struct, frozen=True):
+    """What is known of a token. `id` is the start of its hash, and is safe to show."""
+
+    hash: str
+    principal: Principal
+    can: tuple[str, ...]
+    agents: tuple[str, ...]
+    created_at: float
+    expires_at: float | None
+
+    @property
+    def id(self) -> str:
+        return self.hash[:_ID_DIGITS]
+
+    @property
+    def is_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.principal, self.can, self.agents)
+
+
+_decode = json.Decoder(Token).decode
+
+
+class Tokens:
+    def __init__(self, runtime: Runtime) -> None:
+        self._store = runtime.store
+        self._entries = runtime.graph.entries
+
+    async def create(self, caller: Caller, *, expires_in: float | None = None) -> str:
+        """Returns the token, which cannot be read again. With no agents it names today's entry agents."""
+        agents = self._entries if caller.agents is None else caller.agents
+        for name in agents:
+            if name not in self._entries:
+                advice = "a token for the source carries a run through its transfers"
+                raise HandrailError(
+                    "INVALID_INPUT", f'"{name}" is not an entry agent ({advice}){suggestion(name, self._entries)}'
+                )
+        if not caller.can:
+            raise HandrailError("INVALID_INPUT", "a token needs at least one capability")
+        if expires_in is not None and not 0 < expires_in < math.inf:
+            raise HandrailError("INVALID_INPUT", "a token's lifetime must be a number of seconds above 0")
+        secret, now, who = f"hr_{secrets.token_urlsafe(32)}", time.time(), caller.principal
+        token = Token(_hash(secret), who, tuple(sorted(caller.can)), agents, now, expires_in and now + expires_in)
+        await self._store.swap_document(None, Document(_KIND, token.id, json.encode(token), who.tenant, who.subject))
+        return secret
+
+    async def verify(self, secret: str) -> Caller | None:
+        """None if the token is unknown, revoked or expired."""
+        hashed = _hash(secret)
+        document = await self._store.document(_KIND, hashed[:_ID_DIGITS])
+        if document is None:
+            return None
+        token = _decode(document.body)
+        return token.caller if hmac.compare_digest(token.hash, hashed) and not token.is_expired else None
+
+    async def list(self, tenant: str | None = None) -> AsyncIterator[Token]:
+        async for document in every_document(self._store, _KIND, tenant):
+            yield _decode(document.body)
+
+    async def revoke(self, token: str) -> bool:
+        """Takes a token or its id, and says whether there was one."""
+        key = _hash(token)[:_ID_DIGITS] if token.startswith("hr_") else token
+        check_identifier("a token's id", key)
+        document = await self._store.document(_KIND, key)
+        return document is not None and await self._store.swap_document(document, None)
+
+
+def _hash(secret: str) -> str:
+    # The secret has 256 random bits, so a slow hash would add nothing.
+    return sha256(secret.encode(errors="replace")).hexdigest()
