@@ -1,0 +1,1 @@
+"""The support desk that `handrail demo` runs."""
