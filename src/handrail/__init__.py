@@ -11,6 +11,7 @@ from handrail.journal.events import AuditRecord, Event
 from handrail.journal.values import Wait
 from handrail.messages import Media, Message
 from handrail.runtime.handle import Handle
+from handrail.runtime.latest import TurnRecord
 from handrail.runtime.records import ThreadInfo
 from handrail.runtime.result import Result, Usage
 from handrail.runtime.runtime import Runtime
@@ -43,6 +44,7 @@ __all__ = [
     "Tool",
     "ToolError",
     "Transfer",
+    "TurnRecord",
     "Usage",
     "Wait",
     "tool",

@@ -131,6 +131,10 @@ async def _end_interrupted(x: Execution) -> None:
     thread = await load_thread(store, record) if record else None
     if thread is None or thread.run is None or thread.run.id != run_id:
         raise Stale
+    # Readers follow the feed row by row, so they need those of a commit that landed unheard.
+    if old.unheard and old.unheard[-1].journal == thread.journal and old.unheard[-1].seq < thread.head:
+        for row in old.unheard:
+            x.feed.publish(row)
     x.writer = x.workspace.writer = Writer(store, thread, x.feed)
     x.writer.landed, x.writer.on_landing, x.writer.keeps_run = old.landed, old.on_landing, old.keeps_run
     x.workspace.users = 0

@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 
 from handrail.engine.feed import Feed
 from handrail.engine.ids import new_id
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
-from handrail.stores.protocol import Commit, Row, RunRecord, Store, ThreadRecord
+from handrail.stores.protocol import Commit, Row, RunRecord, Stale, Store, ThreadRecord
 
 _ROWS_PER_READ = 1024
 
@@ -59,6 +59,7 @@ class Writer:
         "on_landing",
         "store",
         "thread",
+        "unheard",
     )
 
     def __init__(self, store: Store, thread: Thread, feed: Feed | None = None, first: Commit | None = None) -> None:
@@ -69,13 +70,14 @@ class Writer:
         self.landed = False
         self.on_landing: Callable[[], None] | None = None
         self.keeps_run = False
+        self.unheard: Sequence[Row] = ()
         self._entries: list[e.Entry] = []
         self._failure: BaseException | None = None
         self._flying = False
         self._turnstile: asyncio.Event | None = None
         self._indexed: str | None = None
         continues = thread.run if self.next.step == "update" or self.next.run else None
-        self._charged = continues.committed_micros if continues else 0
+        self._charged = continues.committed_micros + continues.earmarked if continues else 0
         self._waits = tuple(continues.waits) if continues else ()
 
     def add(self, entry: e.Entry, sync: bool = False) -> None:
@@ -95,11 +97,21 @@ class Writer:
             await self._send(self._gather())
 
     async def reserve(self, micros: int) -> bool:
-        """Sets money aside in every budget. Whatever no entry then accounts for is given back by the next commit."""
-        await self.flush()
-        granted = await self.store.reserve(tuple(self.thread.facts.budgets), micros)
-        self._charged += micros * granted
-        return granted
+        """Sets money aside in every budget, unless one cannot cover it. This entry is folded only once it lands."""
+        while self._entries or self._flying or self._failure:
+            await self.flush()
+        thread, entry = self.thread, e.Reserved(micros)
+        row = Row(thread.journal, thread.head, time.time(), e.encode([entry]))
+        try:
+            await self._send(Commit((row,), budgets=tuple(thread.facts.budgets), charge=micros, within_limits=True))
+        except Stale:
+            # If the cause was another writer, the commit that ends the run is refused too.
+            self._failure = None
+            return False
+        thread.apply(entry)
+        thread.head += 1
+        self._charged += micros
+        return True
 
     async def move(self, to_thread: str, with_messages_of: Iterable[str]) -> None:
         """Ends this thread and begins the next in one commit, so that no crash can fall between the two."""
@@ -135,7 +147,8 @@ class Writer:
             commit.closed = [name for name in self._waits if name not in run.waits]
             self._waits = tuple(run.waits)
         if thread.facts.budgets:
-            commit.budgets, commit.charge = tuple(thread.facts.budgets), run.committed_micros - self._charged
+            commit.budgets = tuple(thread.facts.budgets)
+            commit.charge = run.committed_micros + run.earmarked - self._charged
             self._charged += commit.charge
         thread.head += 1
         self._entries, self.next = [], Commit()
@@ -146,7 +159,7 @@ class Writer:
         try:
             await self.store.commit(commit)
         except BaseException as error:
-            self._failure = error
+            self._failure, self.unheard = error, () if isinstance(error, Stale) else commit.rows
             raise
         finally:
             self._flying = False

@@ -66,6 +66,12 @@ class Refused(_Entry, frozen=True):
     at: int | None = None
 
 
+class Reserved(_Entry, frozen=True):
+    """The thread's budgets were charged this much for a call that is to follow. If none does, it is given back."""
+
+    micros: int
+
+
 class Asked(_Entry, frozen=True):
     """A model is about to be called. `reserved` is its worst case, or None if the price is unknown."""
 
@@ -237,6 +243,7 @@ Entry = (
     | Entered
     | Imported
     | Refused
+    | Reserved
     | Asked
     | Responded
     | Unbilled
@@ -270,7 +277,11 @@ def decode(body: bytes, thread: str, seq: int) -> list[Entry]:
         raise damaged(thread, seq) from error
 
 
-def damaged(thread: str, seq: int) -> HandrailError:
-    return HandrailError(
+class Damaged(HandrailError):
+    pass
+
+
+def damaged(thread: str, seq: int) -> Damaged:
+    return Damaged(
         "STORAGE_UNAVAILABLE", f"thread {thread}: journal entry {seq} is damaged; restore it, or delete the thread"
     )

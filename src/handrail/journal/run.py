@@ -62,6 +62,7 @@ class Run:
         "arrival",
         "calls",
         "code_call",
+        "earmarked",
         "ended",
         "heard",
         "holder",
@@ -89,7 +90,7 @@ class Run:
         self.rejections: dict[str, list[e.Rejected]] = {}
         self.waits: dict[str, Wait] = {}
         self.heard: tuple[int, ...] = ()
-        self.reserved = 0
+        self.reserved = self.earmarked = 0
         self.messages: list[Message] = []
         self.output: str | None = None
         self.ended: e.Ended | None = None
@@ -243,11 +244,16 @@ class Run:
         self.arrival = None
         return None
 
+    def _reserved(self, entry: e.Reserved) -> Said:
+        self.earmarked += entry.micros
+        return None
+
     def _asked(self, entry: e.Asked) -> Said:
         lane = self.lanes[entry.lane]
         lane.asked = entry
         lane.began_ms = entry.active_ms if lane.began_ms is None else lane.began_ms
         self.reserved += entry.reserved or 0
+        self.earmarked = self.earmarked and self.earmarked - (entry.reserved or 0)
         self.progress.active_ms = entry.active_ms
         for tally in lane.tallies:
             tally.model_calls += 1
@@ -281,6 +287,7 @@ class Run:
         for tally in call.lane.tallies:
             tally.tool_calls += not call.attempts
             tally.cost += entry.cost
+        self.earmarked = self.earmarked and self.earmarked - entry.cost
         call.attempts += 1
         call.write_at = call.write_at or entry.write_at
         if entry.child:
@@ -354,17 +361,17 @@ class Run:
         return None
 
     def _paused(self, entry: e.Paused) -> Said:
-        self.status, self.progress.active_ms = "waiting", entry.active_ms
+        self.status, self.progress.active_ms, self.earmarked = "waiting", entry.active_ms, 0
         return None
 
     def _resumed(self, entry: e.Resumed) -> Said:
-        self.status = "running"
+        self.status, self.earmarked = "running", 0
         for lane in self.lanes.values():
             self._charge_lost_call(lane)
         return None
 
     def _ended(self, entry: e.Ended) -> Said:
-        self.ended, self.arrival = entry, None
+        self.ended, self.arrival, self.earmarked = entry, None, 0
         self.status = "handed_off" if entry.status == "completed" and self.progress.to_thread else entry.status
         lane = self.holder
         if entry.status != "completed":
@@ -383,6 +390,7 @@ _FOLDS: dict[type, Callable[[Run, Any], Said]] = {
     e.Entered: Run._entered,
     e.Imported: Run._imported,
     e.Refused: Run._refused,
+    e.Reserved: Run._reserved,
     e.Asked: Run._asked,
     e.Responded: Run._responded,
     e.Unbilled: Run._unbilled,

@@ -54,8 +54,8 @@ class Handle(Generic[Output]):
             if x := driver.live.get(record.id):
                 await x.feed.ended()
                 continue
-            if self._resumes and record.status == "running" and not await driver.is_live(record):
-                await driver.spawn(Ticket(), self._scheduler.work(record.id, record)).finished()
+            if self._resumes and await self._scheduler.is_abandoned(record):
+                await driver.spawn(Ticket(), self._scheduler.work(record.id, record, patient=False)).finished()
             await driver.next_change(record.id, pause)
             pause = min(pause * 2, _SLOWEST_POLL_SECONDS)
 

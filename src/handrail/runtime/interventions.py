@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Literal
 
 from handrail.definitions.policy import Principal
-from handrail.engine.ids import run_of_wait
+from handrail.engine import ids
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
 from handrail.journal.values import Wait, WaitKind
+from handrail.runtime.reading import Reading
 from handrail.runtime.scheduler import POLL_SECONDS, Scheduler, Unbegun, expired
 from handrail.runtime.ticket import Ticket
 from handrail.stores.protocol import Commit, RunRecord, Stale
@@ -29,7 +30,8 @@ _ACTIONS: dict[WaitKind, tuple[Action, ...]] = {
 
 
 class Interventions:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, reading: Reading) -> None:
+        self._reading = reading
         self._scheduler = scheduler
         self._driver = scheduler.driver
         self._store = scheduler.store
@@ -38,8 +40,9 @@ class Interventions:
         self, wait_id: str, action: Action, by: Principal, digest: str | None, entry: Answer, ticket: Ticket
     ) -> None:
         """The first answer to reach the journal counts. Any other finds the wait closed, and changes nothing."""
-        record = await self._store.run(run_of_wait(wait_id))
-        if record is None or record.tenant != by.tenant:
+        record = await self._store.run(ids.run_of_wait(wait_id))
+        is_open = record is not None and await self._store.wait(wait_id) is not None
+        if record is None or record.tenant != by.tenant or not (is_open or await self._once_existed(wait_id, record)):
             raise HandrailError("NOT_FOUND", f"there is no wait {wait_id} in tenant {by.tenant}")
 
         async def apply(thread: Thread, record: RunRecord) -> None:
@@ -55,7 +58,7 @@ class Interventions:
                 return await self._scheduler.append(thread, entries)
             return await self._scheduler.resume(thread, entries, ticket)
 
-        if await self._store.wait(wait_id):
+        if is_open:
             await self._when_idle(record.id, apply)
         elif action == "reply":
             _check_repeatable(wait_id, action)
@@ -93,7 +96,7 @@ class Interventions:
         """Continues what no process is at work on. Gives each run that it took up, and what stopped it if anything."""
         due: dict[str, list[RunRecord]] = {}
         for record in await self._store.unfinished():
-            if await self._is_abandoned(record):
+            if await self._scheduler.is_abandoned(record):
                 due.setdefault(record.root, []).append(record)
         for wait in await self._store.expired_waits(time.time()):
             if (waiting := await self._store.run(wait.run)) and waiting not in due.get(waiting.root, ()):
@@ -111,14 +114,9 @@ class Interventions:
         await asyncio.gather(*map(take_up, due.values()))
         return outcomes
 
-    async def _is_abandoned(self, record: RunRecord) -> bool:
-        if record.status == "running":
-            return not await self._driver.is_live(record)
-        turn = Unbegun.of(record).turn
-        if record.owner is None or turn is None:
-            return False  # It was enqueued, so it is a worker's.
-        is_mine = record.owner == self._store.owner
-        return turn.if_waiting == "queue" or is_mine or not await self._store.is_alive(record.owner)
+    async def _once_existed(self, wait: str, record: RunRecord) -> bool:
+        opened = (await self._reading.result(record.id))._waits_opened
+        return wait in (ids.wait_id(record.id, number + 1) for number in range(opened))
 
     async def _go_on(self, record: RunRecord, ticket: Ticket) -> None:
         """Lets the caller go, then runs the turns that were queued behind the wait."""
@@ -131,11 +129,7 @@ class Interventions:
             await self._scheduler.work(None, queued[0], patient=False)
 
     async def _record(self, run: str) -> RunRecord:
-        record = await self._store.run(run)
-        if record is None:
-            raise HandrailError("NOT_FOUND", f"there is no run {run}")
-        same_as = record.journal is None and Unbegun.of(record).same_as
-        return await self._record(same_as) if same_as else record
+        return (await self._reading.run_record(run))[0]
 
     async def _when_idle(self, run: str, apply: Callable[[Thread, RunRecord], Awaitable[None]]) -> None:
         while not await self._if_idle(await self._record(run), apply):

@@ -16,11 +16,14 @@ from handrail.engine.packets import version_with
 from handrail.engine.workspace import Workspace, decoded
 from handrail.engine.writer import Writer, load_thread
 from handrail.errors import HandrailError
+from handrail.journal.entries import Damaged
 from handrail.journal.events import AuditRecord, Event, Replay
+from handrail.journal.thread import Thread
 from handrail.journal.values import Wait
 from handrail.messages import Message
 from handrail.runtime.driver import Driver
 from handrail.runtime.interventions import Interventions
+from handrail.runtime.latest import TurnRecord, latest_turns
 from handrail.runtime.reading import Reading
 from handrail.runtime.result import Result
 from handrail.runtime.scheduler import Scheduler
@@ -53,8 +56,8 @@ class Records:
         self.store = store
         self.driver = Driver(store, deployment)
         self._scheduler = Scheduler(self.driver)
-        self._interventions = Interventions(self._scheduler)
         self._reading = Reading(self.driver)
+        self._interventions = Interventions(self._scheduler, self._reading)
 
     async def inspect(self, run: str, *, principal: Who | None = None) -> Result[Any]:
         """How a run stands now. With `principal`, as for every read, another's is NOT_FOUND."""
@@ -72,30 +75,37 @@ class Records:
                     break
         return found[:limit]
 
+    async def turns(
+        self, thread: str, *, principal: Who | None = None, before: int | None = None, limit: int = 20
+    ) -> list[TurnRecord]:
+        """A thread's last turns, oldest first, at a cost that its age does not change. `before` is a turn's `place`."""
+        record = await self._reading.thread_record(checked_id(thread), as_principal(principal))
+        return await latest_turns(self.store, self.graph, record, before, _page(None, None, None, limit).limit)
+
     async def messages(
         self, thread: str, as_seen_by: AnyAgent | None = None, *, principal: Who | None = None
     ) -> list[Message]:
         """All that was said on a thread, or the history that one agent is, or was last, shown."""
         if as_seen_by is None:
             return (await self._replayed(thread, principal)).messages
-        record = await self._reading.thread_record(checked_id(thread), as_principal(principal))
-        view = (await load_thread(self.store, record)).conversation.views.get(agent_name(as_seen_by))
+        view = (await self._folded(thread, principal)).conversation.views.get(agent_name(as_seen_by))
         return list(view.transcript) if view else []
 
     async def audit(self, thread: str, *, principal: Who | None = None) -> list[AuditRecord]:
         """The gate's decision on each transfer asked for on a thread."""
         return (await self._replayed(thread, principal)).audit
 
+    async def holders(self, thread: str, *, principal: Who | None = None) -> list[str]:
+        """The stack of holders, from the entry agent to the one who has the thread now."""
+        return [frame.standing.agent for frame in (await self._folded(thread, principal)).facts.stack]
+
     async def state(self, thread: str, *, principal: Who | None = None) -> dict[str, Any]:
         """A copy of the thread's `ctx.state`."""
-        record = await self._reading.thread_record(checked_id(thread), as_principal(principal))
-        return decoded((await load_thread(self.store, record)).facts.state)
+        return decoded((await self._folded(thread, principal)).facts.state)
 
     async def state_version(self, thread: str, to: AnyAgent | None = None, *, principal: Who | None = None) -> str:
         """The version that a packet must state now. Name `to` if its contract has a `state` function."""
-        folded = await load_thread(
-            self.store, await self._reading.thread_record(checked_id(thread), as_principal(principal))
-        )
+        folded = await self._folded(thread, principal)
         holder = self.graph.nodes.get(folded.holder or "")
         edge = holder.edges.get(agent_name(to)) if holder and to else None
         if not (folded.run and edge and edge.handoff.contract and edge.handoff.contract.state):
@@ -136,8 +146,12 @@ class Records:
 
     async def delete(self, thread: str, *, principal: Who | None = None) -> None:
         """Removes a thread for good. One with an unfinished run or an open wait is a CONFLICT."""
-        await self._reading.thread_record(checked_id(thread), as_principal(principal))
-        if not await self._remove(Doomed(thread=thread)):
+        try:
+            await self._folded(thread, principal)
+            doomed = Doomed(thread=thread)
+        except Damaged:
+            doomed = Doomed(thread=thread, even_if_unfinished=True)  # Its run can never be ended any other way.
+        if not await self._remove(doomed):
             raise HandrailError("CONFLICT", f"thread {thread} has an unfinished run or an open wait; end that first")
 
     async def erase(self, principal: Who) -> int:
@@ -164,6 +178,10 @@ class Records:
             return await self.store.remove(doomed)
         finally:
             self.driver.threads.forget()
+
+    async def _folded(self, thread: str, principal: Who | None) -> Thread:
+        record = await self._reading.thread_record(checked_id(thread), as_principal(principal))
+        return await load_thread(self.store, record)
 
     async def _replayed(self, thread: str, principal: Who | None) -> Replay:
         replay = Replay(thread, narrated=False)

@@ -55,6 +55,7 @@ class Result(Generic[Output]):
     input_accepted: bool = True
     _output: Any = None
     _output_json: Any = field(default=None, compare=False)
+    _waits_opened: int = 0
 
     @classmethod
     def of(cls, run: Run, graph: Graph) -> "Result[Any]":
@@ -69,7 +70,18 @@ class Result(Generic[Output]):
         usage = Usage.of(progress.total, progress.by_agent)
         where = (run.id, progress.origin, run.status, run.agent, list(progress.path))
         waiting, error = list(run.waits.values()), failure.error() if failure else None
-        return cls(*where, usage, error, waiting, progress.to_thread, list(run.messages), True, output, plain)
+        return cls(
+            *where,
+            usage,
+            error,
+            waiting,
+            progress.to_thread,
+            list(run.messages),
+            True,
+            output,
+            plain,
+            progress.waits_opened,
+        )
 
     @property
     def output(self) -> Output:

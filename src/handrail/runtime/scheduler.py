@@ -174,15 +174,15 @@ class Scheduler:
         if first and first.status == "running" and await self.driver.is_live(first):
             return "busy"
         queued = next((record for record in unfinished if record.status == "queued"), None)
+        turn = Unbegun.of(queued).turn if queued else None
         thread = await self.threads.load((first or on).thread, follow=True)
         try:
-            if thread.run and (thread.run.status == "running" or expired(thread)):
+            if thread.run and (thread.run.status == "running" or _must_lapse(thread, turn)):
                 record = await self.store.run(thread.run.id)
                 if record and record.status == "running" and await self.driver.is_live(record):
                     return "busy"
                 await self.resume(thread, expired(thread), None)
                 return "more"
-            turn = Unbegun.of(queued).turn if queued else None
             if turn is None or _must_queue(thread, turn):
                 self.threads.give_back(thread)
                 return "idle"
@@ -192,10 +192,24 @@ class Scheduler:
         except HandrailError as error:
             if queued is None or error.code == "STORAGE_UNAVAILABLE":
                 raise
-            if thread.run and thread.run.status in ("running", "waiting") and _is_deferred(queued):
+            # This process's definitions may not be those that the turn was meant for, so it alone does not
+            # refuse a turn that it merely came across.
+            came_across = until is None and queued.owner is not None
+            is_held_up = thread.run is not None and not thread.run.ended and turn and turn.if_waiting == "queue"
+            if is_held_up or (came_across and error.code in ("DEFINITION_CHANGED", "PERMISSION_DENIED")):
                 raise
             await self.dismiss(queued, "failed", Unbegun(error=Failure.of(error)))
         return "more"
+
+    async def is_abandoned(self, record: RunRecord) -> bool:
+        """Whether an unfinished run may have nobody to take it further."""
+        if record.status != "queued":
+            return record.status == "running" and not await self.driver.is_live(record)
+        turn = Unbegun.of(record).turn
+        if record.owner is None or turn is None:
+            return False  # It was enqueued, so it is a worker's.
+        is_mine = record.owner == self.store.owner
+        return turn.if_waiting == "queue" or is_mine or not await self.store.is_alive(record.owner)
 
     async def resume(self, thread: Thread, entries: list[e.Entry], ticket: Ticket | None) -> None:
         await check_resumable(self.driver.deployment, thread, self.store)
@@ -283,16 +297,16 @@ def expired(thread: Thread) -> list[e.Entry]:
     return [e.Answered(wait.id, "expired") for wait in waits if wait.expires_at and wait.expires_at <= time.time()]
 
 
-def _is_deferred(queued: RunRecord) -> bool:
-    turn = Unbegun.of(queued).turn
-    return turn is not None and turn.if_waiting == "queue"
+def _must_lapse(thread: Thread, turn: Turn | None) -> bool:
+    """Whether a run must first be told that its wait expired. A turn that withdraws the wait spares it that."""
+    return bool(expired(thread)) and not (turn and turn.if_waiting == "withdraw")
 
 
 def _must_queue(thread: Thread, turn: Turn) -> bool:
     run = thread.run
     if run is None or thread.moved:
         return False
-    if run.status == "running" or expired(thread):
+    if run.status == "running" or _must_lapse(thread, turn):
         return True
     kinds = {wait.kind for wait in run.waits.values()}
     return turn.if_waiting == "queue" and bool(kinds) and "person" not in kinds

@@ -103,6 +103,8 @@ class SyncRuntime:
     inspect = _blocking(Runtime.inspect)
     timeline = _blocking(Runtime.timeline)
     messages = _blocking(Runtime.messages)
+    turns = _blocking(Runtime.turns)
+    holders = _blocking(Runtime.holders)
     audit = _blocking(Runtime.audit)
     state = _blocking(Runtime.state)
     state_version = _blocking(Runtime.state_version)

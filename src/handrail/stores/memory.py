@@ -53,6 +53,10 @@ class MemoryStore:
             raise Stale
         if commit.keys and any(key.hash in self._keys for key in commit.keys):
             raise Stale
+        for name in commit.budgets if commit.within_limits else ():
+            spent, limit = self._budgets[name]
+            if spent + commit.charge > limit:
+                raise Stale
         if commit.run and commit.step in ("begin", "claim"):
             queued = [run.id for run in self._unfinished.get(commit.run.root, {}).values() if run.status == "queued"]
             if queued if commit.step == "begin" else commit.run.id not in queued:
@@ -90,6 +94,9 @@ class MemoryStore:
 
     async def rows(self, journal: str, start: int, limit: int) -> list[Row]:
         return self._journals.get(journal, [])[start : start + limit]
+
+    async def head(self, journal: str) -> int:
+        return len(self._journals.get(journal, ()))
 
     async def thread(self, thread_id: str) -> ThreadRecord | None:
         return self._threads.get(thread_id)
@@ -130,12 +137,6 @@ class MemoryStore:
 
     async def expired_waits(self, now: float) -> list[Wait]:
         return [wait for wait in self._waits.values() if wait.expires_at is not None and wait.expires_at <= now]
-
-    async def reserve(self, budgets: Sequence[str], micros: int) -> bool:
-        if any(spent + micros > limit for spent, limit in (self._budgets[name] for name in budgets)):
-            return False
-        self._charge(budgets, micros)
-        return True
 
     async def budget(self, name: str) -> tuple[int, int] | None:
         return self._budgets.get(name)

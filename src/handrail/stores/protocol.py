@@ -87,7 +87,7 @@ class Commit(Struct):
 
     `step` says what happens to `run`. To "begin" is refused if a turn is queued on the same root, and to "claim"
     is refused unless the run is still queued. To "dispatch" leaves it as it is. A key that is already used is refused too. `charge` is added to
-    each of `budgets`, whatever their limits. With `dispatch`, a job for a worker to take up `run` is part of it.
+    each of `budgets`, whatever their limits unless `within_limits` is set. With `dispatch`, a job for a worker to take up `run` is part of it.
     """
 
     rows: Sequence[Row] = ()
@@ -104,6 +104,7 @@ class Commit(Struct):
     budget_limits: Sequence[tuple[str, int]] = ()
     budgets: Sequence[str] = ()
     charge: int = 0
+    within_limits: bool = False
     dispatch: bool = False
 
 
@@ -122,6 +123,7 @@ class Doomed(Struct, frozen=True):
     thread: str | None = None
     principal: Principal | None = None
     before: float | None = None
+    even_if_unfinished: bool = False
 
 
 class Store(Protocol):
@@ -142,6 +144,9 @@ class Store(Protocol):
         """Raises `Stale` if any part of it is refused."""
 
     async def rows(self, journal: str, start: int, limit: int) -> list[Row]: ...
+
+    async def head(self, journal: str) -> int:
+        """How many rows a journal has."""
 
     async def thread(self, thread_id: str) -> ThreadRecord | None: ...
 
@@ -170,9 +175,6 @@ class Store(Protocol):
         """The open waits, those of the oldest run first."""
 
     async def expired_waits(self, now: float) -> list[Wait]: ...
-
-    async def reserve(self, budgets: Sequence[str], micros: int) -> bool:
-        """Adds to each budget's spending, unless that would take any past its limit."""
 
     async def budget(self, name: str) -> tuple[int, int] | None:
         """What has been spent or reserved, and the limit."""

@@ -1,7 +1,7 @@
 """The store's logic in SQL that SQLite and PostgreSQL both speak. A subclass supplies the connection."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import json
@@ -87,7 +87,10 @@ class SQLStore(ABC):
         for name_and_limit in commit.budget_limits:
             yield _SET_BUDGET, name_and_limit, False
         for name in sorted(commit.budgets) if commit.charge else ():
-            yield _CHARGE, (commit.charge, name), False
+            if commit.within_limits:
+                yield f"{_CHARGE} AND spent_micros + ? <= max_micros", (commit.charge, name, commit.charge), True
+            else:
+                yield _CHARGE, (commit.charge, name), False
 
     async def _attempt(self, statements: list[Statement], sync: bool) -> bool:
         try:
@@ -99,6 +102,10 @@ class SQLStore(ABC):
     async def rows(self, journal: str, start: int, limit: int) -> list[Row]:
         sql = "SELECT journal, seq, time, body FROM journal WHERE journal = ? AND seq >= ? ORDER BY seq LIMIT ?"
         return [Row(*found) for found in await self._query(sql, (journal, start, limit))]
+
+    async def head(self, journal: str) -> int:
+        found = await self._query("SELECT seq FROM journal WHERE journal = ? ORDER BY seq DESC LIMIT 1", (journal,))
+        return found[0][0] + 1 if found else 0
 
     async def thread(self, thread_id: str) -> ThreadRecord | None:
         found = await self._query(f"SELECT {_THREAD} FROM threads WHERE id = ?", (thread_id,))
@@ -146,10 +153,6 @@ class SQLStore(ABC):
 
     async def expired_waits(self, now: float) -> list[Wait]:
         return [_wait(body) for (body,) in await self._query("SELECT body FROM waits WHERE expires_at <= ?", (now,))]
-
-    async def reserve(self, budgets: Sequence[str], micros: int) -> bool:
-        sql = f"{_CHARGE} AND spent_micros + ? <= max_micros"
-        return await self._attempt([(sql, (micros, name, micros), True) for name in sorted(budgets)], False)
 
     async def budget(self, name: str) -> tuple[int, int] | None:
         found = await self._query("SELECT spent_micros, max_micros FROM budgets WHERE name = ?", (name,))
