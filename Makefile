@@ -25,3 +25,19 @@ lint: .venv/installed
 	.venv/bin/python -m pip install -q 'pip>=25.1'
 	.venv/bin/python -m pip install -q -e '.[all]' --group dev
 	touch $@
+
+.PHONY: bench
+bench: .venv-bench/installed .venv-bench-microsoft/installed .venv-bench-adk/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-bench/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install -q 'pip>=25.1'
+	.venv-bench/bin/python -m pip install -q -e '.[all]' --group dev --group bench
+	touch $@
+
+.venv-bench-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q 'pip>=25.1'
+	$(@D)/bin/python -m pip install -q --group bench-$*
+	touch $@

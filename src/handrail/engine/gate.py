@@ -134,8 +134,8 @@ async def _plan(x: Execution, lane: Lane, case: _Case, edge: Edge) -> e.Transfer
     notes = []
     if not (last and (last.role == "tool" if own else last.role != "assistant")) and (own or not brief):
         notes.append(prompt.announcement(edge.source, target))
-    if case.checked and case.checked.outcome == "handed_back":
-        notes.append(stage.summary(case.checked.results))
+    if own and (checks := case.checked.results if case.checked else thread.facts.stack[-1].checks):
+        notes.append(stage.summary(checks))
     offer = x.offer_for(thread.standing_after(target, case.packet), edge.source if case.packet else None)
     size += offer.size + (own.size if own else 0) + text_bytes("".join([*notes, brief or ""]))
     account.check_size(x, target, size)
@@ -190,8 +190,8 @@ async def _admit(x: Execution, lane: Lane, case: _Case, edge: Edge, entry: e.Tra
         await x.check_in()
     if case.checked:
         x.add(case.checked)
-    if case.packet and case.proposal.fields is not None:
-        x.writer.next.keys = (packets.key_of(x.thread.principal, case.packet, edge.target.name, x.run.id),)
+    if case.packet:
+        packets.remember(x, case.call, case.packet, edge.target.name)
     x.add(entry)
     if hooked:
         await x.notify(lane, "after_tool_call", result=entry.told, **details)

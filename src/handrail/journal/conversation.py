@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from handrail.history.crossing import Crossing, without_arguments
+from handrail.history.redaction import redacted
 from handrail.history.view import View
 from handrail.journal.values import Frame, SavedView
 from handrail.messages import TURN_SPAN, Message, media_bytes, message_bytes
@@ -68,7 +69,11 @@ class Conversation:
         start = floor * TURN_SPAN
         briefs = {frame.standing.agent: [frame.brief] for frame in stack if frame.brief and frame.brief.at < start}
         self.views = {
-            name: View(briefs.get(name, []) + view.since(start), view.redactions, view.left_at)
+            name: View(
+                [redacted(brief, view.redactions) for brief in briefs.get(name, ())] + view.since(start),
+                view.redactions,
+                view.left_at,
+            )
             for name, view in self.views.items()
         }
         self.turns = {turn: sizes for turn, sizes in self.turns.items() if turn >= floor}

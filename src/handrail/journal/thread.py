@@ -232,6 +232,7 @@ class Thread:
             facts.version += 1
 
     def _checked(self, entry: e.Checked) -> None:
+        self.facts.stack[-1].checks = entry.results
         if entry.outcome != "failed":
             self.facts.stack[-1].stage_from = None
 

@@ -115,6 +115,7 @@ class Frame(Struct, omit_defaults=True):
     brief: Message | None = None
     packet: Packet | None = None
     stage_from: str | None = None
+    checks: dict[str, CheckResult] | None = None
 
 
 class Sighting(Struct, omit_defaults=True, gc=False):

@@ -93,7 +93,14 @@ class Records:
 
     async def audit(self, thread: str, *, principal: Who | None = None) -> list[AuditRecord]:
         """The gate's decision on each transfer asked for on a thread."""
-        return (await self._replayed(thread, principal)).audit
+        replay = await self._replayed(thread, principal)
+        if replay.moved and replay.audit[-1].packet_id and (moved := await self.store.thread(replay.moved.thread)):
+            # The receiver's stage ends on the thread that the transfer began.
+            onward = Replay(moved.id, narrated=False)
+            onward.audit.append(replay.audit[-1])
+            async for _ in self._reading.replay(moved, onward):
+                pass
+        return replay.audit
 
     async def holders(self, thread: str, *, principal: Who | None = None) -> list[str]:
         """The stack of holders, from the entry agent to the one who has the thread now."""

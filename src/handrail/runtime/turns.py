@@ -72,7 +72,9 @@ def make_turn(
         check_identifier("a key", key)
         key_hash = sha256(f"{principal.tenant}\n{principal.subject}\n{key}".encode()).hexdigest()[:32]
         keys.append(Key(key_hash, digest((thread, first, text, media, proposal)), run))
-    if proposal and proposal.packet and (packet := read_packet(proposal.packet).packet):
+    packet = read_packet(proposal.packet).packet if proposal and proposal.packet else None
+    # Another task's packet is no repeat on this thread, whatever became of it on its own.
+    if proposal and packet and (proposal.claimed or packet.task_id == thread):
         keys.append(packets.key_of(principal, packet, proposal.target, run))
         packet_key = keys[-1].hash
     what = (text, media, typed, proposal, state, limits, ceiling, budgets, tuple(keys), packet_key, if_waiting)

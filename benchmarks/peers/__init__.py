@@ -1,0 +1,1 @@
+"""The support turn in each framework. A module's `open_peer(directory, variant)` yields `turn(thread, text)`."""

@@ -1,0 +1,23 @@
+"""Rows of (what, measured, target, met), and how they are shown."""
+
+from statistics import median
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def spread(values):
+    """The median, with the least and the greatest."""
+    middle = figure(median(values))
+    return middle if len(values) == 1 else f"{middle} ({figure(min(values))} to {figure(max(values))})"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def verdicts(rows):
+    words = {True: "yes", False: "**no**", None: ""}
+    return table(["What", "Measured", "Target", "Met"], [(*row[:3], words[row[3]]) for row in rows])
