@@ -12,8 +12,9 @@ from handrail.journal.events import AuditRecord, Event
 from handrail.journal.values import Wait
 from handrail.messages import Message
 from handrail.runtime.handle import Handle
+from handrail.runtime.records import ThreadInfo
 from handrail.runtime.result import Result
-from handrail.runtime.runtime import Runtime, ThreadInfo
+from handrail.runtime.runtime import Runtime
 
 IfWaiting = Literal["raise", "withdraw", "queue"]
 
