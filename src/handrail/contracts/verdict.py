@@ -53,10 +53,22 @@ def accept(
 
     Every problem is listed. The reason is the first that applies of invalid, unauthorized and stale.
     """
-    # A packet of the wrong shape is still judged on its sound parts, so that one repair can mend everything.
-    read, invalid = read_shape(packet)
+    read, faults = read_shape(packet)
     if read is None:
-        return Verdict(None, "invalid", invalid)
+        return Verdict(None, "invalid", faults)
+    return judge_parts(read, faults, task_id, allowed_tools, state_version, evidence)
+
+
+def judge_parts(
+    read: Any,
+    faults: list[str],
+    task_id: str,
+    allowed_tools: Iterable[str],
+    state_version: str | None,
+    evidence: KnownEvidence | None,
+) -> Verdict:
+    """Judges what `read_shape` gave. The sound parts of a faulty packet count, so that one repair can mend all."""
+    invalid = list(faults)
     unauthorized: list[str] = []
     stale: list[str] = []
     if read.task_id not in (None, task_id):

@@ -19,7 +19,10 @@ async def plan_crossing(x: Execution, edge: Edge, closing: list[Message], start:
     never to see, what came before `start`. Raises `Objection` if a filter function fails."""
     steps: list[Step] = []
     for each in edge.filters:
-        if isinstance(each, LastTurns | WithoutTools | Redact):
+        if isinstance(each, LastTurns) and each.count and x.run.started and x.run.started.text is None:
+            # A transfer that code asked for is a turn of its own, but nothing was said in it.
+            steps.append(LastTurns(each.count + 1))
+        elif isinstance(each, LastTurns | WithoutTools | Redact):
             steps.append(each)
         elif each == "none":
             steps.append(LastTurns(0))

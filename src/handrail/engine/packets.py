@@ -3,11 +3,12 @@
 import re
 from typing import Any
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Raw, json, to_builtins
 from msgspec.structs import replace
 
 from handrail.contracts.packet import Packet, Recovery
-from handrail.contracts.verdict import accept, read_packet
+from handrail.contracts.shape import listed, read_shape
+from handrail.contracts.verdict import judge_parts
 from handrail.definitions.contract import Contract
 from handrail.definitions.graph import Edge
 from handrail.definitions.manifest import digest
@@ -16,12 +17,15 @@ from handrail.definitions.shape import json_text
 from handrail.engine.evidence import EvidenceBook
 from handrail.engine.execution import Execution, Objection
 from handrail.engine.rejection import Rejection, strictest
+from handrail.errors import suggestion
 from handrail.journal.run import Call
 from handrail.journal.values import Proposal
 from handrail.stores.protocol import Key
 
 _NO_TERMS = Contract()
 _PROPOSED = {"next_objective": "nextObjective", "confirmed_state": "confirmedState", "acceptance": "acceptance"}
+_FIELDS = frozenset((*_PROPOSED, "evidence", "allowed_tools", "forbidden_actions", "input"))
+_decode_fields = json.Decoder(dict[str, Any]).decode
 _JSON_PATH = re.compile(r"\$\.(?:authority\.)?|\b(nextObjective|confirmedState|allowedTools|forbiddenActions)\b")
 
 
@@ -43,39 +47,74 @@ def version_with(version: str, application_state: Any) -> str:
 async def judge(
     x: Execution, edge: Edge, call: Call, proposal: Proposal, stamp: str, current: str, input_value: Any
 ) -> tuple[Packet, str]:
-    """The accepted packet, and the JSON that the receiver is shown. Raises `Rejection`."""
-    contract, thread = edge.handoff.contract or _NO_TERMS, x.thread
-    usable = x.deployment.usable_tools(x.offer_for(thread.standing_after(edge.target.name, None)).authority)
-    if (fixed := contract.tool_names) is not None:
-        usable = [name for name in usable if name in fixed]
-    given: Any = proposal.packet
-    if proposal.fields is not None:
-        choice = None if fixed is None and usable else usable
-        given = _stamped(x, edge, call, proposal.fields, stamp, choice)
-    elif given is None:
+    """The accepted packet, and the JSON that the receiver is shown. Raises `Rejection`.
+
+    `stamp` is the state version when the transfer was asked for, and `current` the one now, after any wait.
+    """
+    contract, book = edge.handoff.contract or _NO_TERMS, EvidenceBook(x)
+    usable = _usable_tools(x, edge, contract)
+    if proposal.fields is None and proposal.packet is None:
         raise Rejection("invalid", ["this edge has a contract, so the transfer needs a packet"])
-    book = EvidenceBook(thread, edge.source)
+    given = proposal.packet if proposal.fields is None else _stamped(x, edge, call, proposal.fields, stamp, usable)
+    read, faults = read_shape(given)
+    if read is None:
+        raise Rejection("invalid", faults)
+    if not (faults or proposal.fields or _began_the_run(x, call)):
+        await _refuse_a_repeat(x, read, edge)
     if proposal.claimed:
-        claimed = read_packet(given).packet
-        verdict = accept(given, task_id=claimed.task_id if claimed else "", allowed_tools=usable)
+        verdict = judge_parts(read, faults, read.task_id, usable, None, None)
     else:
-        verdict = accept(given, task_id=thread.id, allowed_tools=usable, state_version=current, evidence=book.standing)
-    packet = verdict.packet or read_packet(given).packet
-    reason, problems = verdict.reason, list(verdict.problems)
-    if packet and packet.confirmed_state != "blocked" and (unmet := await book.unmet(x, contract.checks, packet)):
-        reason, problems = "invalid", problems + unmet
-    if packet and packet.state_version is None and stamp != current:
-        reason = reason or "stale"
-        problems.append(f'$.stateVersion: the task changed during the wait; its version is now "{current}"')
-    if reason or packet is None:
-        problems = [_in_the_models_words(problem) for problem in problems] if proposal.fields else problems
-        raise Rejection(reason or "invalid", problems, at_least=packet.recovery.on_reject if packet else "repair")
-    if proposal.fields is None:
-        recovery = Recovery(strictest(packet.recovery.on_reject, edge.handoff.on_reject), packet.recovery.resume_from)
-        version = packet.state_version or stamp
-        packet = replace(packet, state_version=version, packet_id=packet_id(packet), recovery=recovery)
-    shown = packet.to_dict() | {"evidence": [book.shown(item) for item in packet.evidence]}
-    return packet, json_text(shown if input_value is None else shown | {"input": input_value})
+        verdict = judge_parts(read, faults, x.thread.id, usable, current, book.standing)
+    reason, problems = verdict.reason, verdict.problems
+    if contract.require and read.confirmed_state != "blocked":
+        cited = [item for item in read.evidence or () if item and item.reference] if faults else read.evidence
+        if unmet := await book.unmet(contract.checks, cited, proposal.claimed):
+            reason, problems = "invalid", problems + unmet
+    if stamp != current and (read.state_version is None or proposal.claimed):
+        changed = f'$.stateVersion: the task changed during the wait; its version is now "{current}"'
+        reason, problems = reason or "stale", [*problems, changed]
+    if reason:
+        problems = problems if proposal.fields is None else _in_the_models_words(problems, contract, book)
+        raise Rejection(reason, problems, recovery=None if faults else read.recovery)
+    packet: Packet = read if proposal.fields is not None else _under_the_edges_terms(read, edge, contract, stamp)
+    shown = to_builtins(packet)
+    shown["evidence"] = [book.shown(item) for item in packet.evidence]
+    if input_value is not None:
+        shown["input"] = Raw(json_text(input_value))
+    return packet, json.encode(shown).decode()
+
+
+def remember(x: Execution, call: Call, packet: Packet, target: str) -> None:
+    """Marks an admitted packet as accepted, in the commit that holds its transfer."""
+    if not _began_the_run(x, call):
+        x.writer.next.keys = (*x.writer.next.keys, key_of(x.thread.principal, packet, target, x.run.id))
+
+
+def _began_the_run(x: Execution, call: Call) -> bool:
+    """Such a packet was looked up, and marked, before its turn began."""
+    return call.proposal is not None and x.run.started is not None and call.proposal is x.run.started.proposal
+
+
+async def _refuse_a_repeat(x: Execution, packet: Packet, edge: Edge) -> None:
+    await x.writer.flush()
+    key = key_of(x.thread.principal, packet, edge.target.name, x.run.id)
+    if packet.task_id == x.thread.id and (used := await x.writer.store.key(key.hash)):
+        if used.digest != key.digest:
+            raise Rejection("invalid", ["$.packetId: another packet was accepted with this id; give this one its own"])
+        repeat = f"this packet was already accepted, in run {used.run}; nothing was started again"
+        raise Rejection("stale", [repeat], policy="repair", counted=False)
+
+
+def _usable_tools(x: Execution, edge: Edge, contract: Contract) -> list[str]:
+    usable = x.deployment.usable_tools(x.offer_for(x.thread.standing_after(edge.target.name, None)).authority)
+    return usable if contract.allowed_tools is None else [name for name in usable if name in contract.allowed_tools]
+
+
+def _under_the_edges_terms(packet: Packet, edge: Edge, contract: Contract, stamp: str) -> Packet:
+    asked = packet.recovery
+    resume_from = asked.resume_from or contract.resume_from or None
+    recovery = Recovery(strictest(asked.on_reject, edge.handoff.on_reject), resume_from)
+    return replace(packet, state_version=packet.state_version or stamp, packet_id=packet_id(packet), recovery=recovery)
 
 
 def packet_id(packet: Packet) -> str:
@@ -95,36 +134,48 @@ def key_of(principal: Principal, packet: Packet, target: str, run: str) -> Key:
     return Key(digest((principal, "packet", packet.task_id, packet_id(packet))), digest(content), run)
 
 
-def _stamped(
-    x: Execution, edge: Edge, call: Call, fields: str, version: str, tools: list[str] | None
-) -> dict[str, Any]:
+def _stamped(x: Execution, edge: Edge, call: Call, fields: str, version: str, usable: list[str]) -> dict[str, Any]:
+    """A model's fields as a packet, with all that the model has no say in."""
     try:
-        proposed = json.decode(fields, type=dict[str, Any])
+        proposed = _decode_fields(fields)
     except (DecodeError, RecursionError):
         raise Rejection("invalid", ["the arguments must be one JSON object"]) from None
-    assert edge.handoff.contract is not None
-    authority = {"forbiddenActions": proposed.pop("forbidden_actions", None) or []}
-    if tools is not None or "allowed_tools" in proposed:
-        chosen = proposed.pop("allowed_tools", None)
-        authority["allowedTools"] = chosen if tools is None else tools
-    packet = {theirs: proposed.pop(ours) for ours, theirs in _PROPOSED.items() if ours in proposed}
-    if isinstance(evidence := proposed.pop("evidence", []), list):
+    contract = edge.handoff.contract
+    assert contract is not None
+    if not proposed.keys() <= _FIELDS:
+        unknown = [name[:60] for name in proposed if name not in _FIELDS][:20]
+        absent = _FIELDS.difference(proposed, ("input",))
+        raise Rejection(
+            "invalid", [f"{name}: no such field{suggestion(name, absent) or '; remove it'}" for name in unknown]
+        )
+    authority = {"forbiddenActions": proposed.get("forbidden_actions") or []}
+    if contract.allowed_tools is not None or not (usable or proposed.get("allowed_tools")):
+        authority["allowedTools"] = usable
+    elif "allowed_tools" in proposed:
+        authority["allowedTools"] = proposed["allowed_tools"]
+    packet = {theirs: proposed[ours] for ours, theirs in _PROPOSED.items() if ours in proposed}
+    if isinstance(evidence := proposed.get("evidence", []), list):
         evidence = [{"kind": "check", "reference": item} if isinstance(item, str) else item for item in evidence]
-    if unknown := [name[:60] for name in proposed if name != "input"]:
-        raise Rejection("invalid", [f"{name}: no such field; remove it" for name in unknown[:20]])
     return packet | {
         "version": 1,
         "taskId": x.thread.id,
         "evidence": evidence,
         "authority": authority,
-        "recovery": {"onReject": edge.handoff.on_reject, "resumeFrom": edge.handoff.contract.resume_from},
+        "recovery": {"onReject": edge.handoff.on_reject, "resumeFrom": (contract.resume_from or "").strip() or None},
         "stateVersion": version,
         "packetId": f"{x.run.id}-{call.call.id}",
     }
 
 
-def _in_the_models_words(problem: str) -> str:
-    """A model wrote flat snake_case arguments, not the packet's JSON."""
-    if problem.startswith("$.stateVersion"):
-        problem = problem.replace("send it with the current version,", "hand off again; the current version is")
-    return _JSON_PATH.sub(lambda found: re.sub("[A-Z]", r"_\g<0>", found[1] or "").lower(), problem)
+def _in_the_models_words(problems: list[str], contract: Contract, book: EvidenceBook) -> list[str]:
+    """A model wrote flat snake_case arguments, not the packet's JSON, and can mend only those."""
+    reworded = []
+    for problem in problems:
+        if problem.startswith("$.stateVersion"):
+            problem = problem.replace("send it with the current version,", "hand off again; the current version is")
+        elif contract.allowed_tools is not None:
+            problem = problem.replace("remove it from one of the two lists", "remove it from forbiddenActions")
+        reworded.append(_JSON_PATH.sub(lambda found: re.sub("[A-Z]", r"_\g<0>", found[1] or "").lower(), problem))
+    if any(problem.startswith("$.evidence[") for problem in problems) and (checks := book.checks()):
+        reworded.append(f"the checks that you can cite are {listed(checks)}")
+    return reworded

@@ -1,5 +1,6 @@
 """What follows when the gate refuses a transfer: a repair, a person, or the end of the run."""
 
+from handrail.contracts.packet import Recovery
 from handrail.definitions.agent import OnReject
 from handrail.engine import waits
 from handrail.engine.deployment import Offer
@@ -12,10 +13,11 @@ from handrail.journal.values import Audit
 
 MAX_REPAIRS = 2
 _STRICTNESS: tuple[OnReject, ...] = ("repair", "escalate", "stop")
+_NO_RECOVERY = Recovery("repair", None)
 
 
 class Rejection(Exception):
-    """`policy` takes the place of the edge's. `at_least` is a packet's, which can only make it stricter."""
+    """`policy` takes the place of the edge's. `recovery` is the packet's, which can only make it stricter."""
 
     def __init__(
         self,
@@ -23,13 +25,13 @@ class Rejection(Exception):
         problems: list[str],
         *,
         policy: OnReject | None = None,
-        at_least: OnReject = "repair",
+        recovery: Recovery | None = None,
         counted: bool = True,
     ) -> None:
         self.reason = reason
         self.problems = problems
         self.policy = policy
-        self.at_least = at_least
+        self.recovery = recovery or _NO_RECOVERY
         self.counted = counted
 
 
@@ -48,12 +50,13 @@ def answer_unknown_target(x: Execution, lane: Lane, source: Offer, asking: Call)
 def reject(x: Execution, lane: Lane, asks: list[Call], audit: Audit, rejection: Rejection) -> None:
     node, first = x.deployment.graph.nodes[lane.agent], asks[0]
     edges = [edge for call in asks if (edge := node.edges.get(read_call(node, call).target))]
-    policy = rejection.policy or strictest(rejection.at_least, *(edge.handoff.on_reject for edge in edges))
+    policy = rejection.policy or strictest(rejection.recovery.on_reject, *(edge.handoff.on_reject for edge in edges))
     then = "repair" if node.is_person else _next_step(x, lane, first, policy, rejection.counted)
     problems = "; ".join(rejection.problems)
+    declared = next((edge.handoff.contract.resume_from for edge in edges if edge.handoff.contract), None)
+    if resume_from := rejection.recovery.resume_from or declared:
+        problems = f"{problems.removesuffix('.')}. Resume from: {resume_from}"
     told = f"Handoff rejected as {rejection.reason}: {problems}"
-    if resume_from := next((edge.handoff.contract.resume_from for edge in edges if edge.handoff.contract), None):
-        told += f" Resume from: {resume_from}"
     calls = tuple(call.call.id for call in asks if call.call.id != CODE_CALL)
     entry = e.Rejected(audit, rejection.reason, tuple(rejection.problems), then, told, calls, rejection.counted)
     if then == "stop":

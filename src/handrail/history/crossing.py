@@ -1,7 +1,7 @@
 """What crosses an edge, as steps that a journal records and that give the same messages whenever they run."""
 
 from bisect import bisect_right, insort
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from handrail.definitions.filters import LastTurns, Redact, WithoutTools
 from handrail.history.exchange import Exchange, map_text
 from handrail.history.redaction import Redactions, redacted
-from handrail.history.reference import as_reference
+from handrail.history.reference import as_reference, from_turn, without_calls
 from handrail.messages import TURN_SPAN, Message, ToolCall, storable
 
 position = attrgetter("at")
@@ -57,6 +57,7 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
         said = _find_said(messages, latest)
         for step in self.steps:
             messages = apply_step(step, messages, start, turn)
+            said = _find_said(messages, latest) or said  # What one filter took out of it, the next cannot put back.
         if said and not _find_said(messages, latest):
             messages = list(messages)
             insort(messages, redacted(said, self.redactions), key=position)
@@ -80,11 +81,14 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
 def apply_step(step: Step, messages: list[Message], start: int, turn: int) -> list[Message]:
     match step:
         case LastTurns(count):
-            return messages[bisect_right(messages, (turn - count + 1) * TURN_SPAN - 1, key=position) :]
+            first = turn - count + 1
+            recent = messages[bisect_right(messages, first * TURN_SPAN - 1, key=position) :]
+            return _trimmed(recent, lambda each: from_turn(each, first))
         case WithoutTools(keep_current):
             split = bisect_right(messages, turn * TURN_SPAN - 1, key=position) if keep_current else len(messages)
             spoken = (each for each in messages[:split] if each.role != "tool" and (each.content or each.media))
-            return [replace(each, calls=()) if each.calls else each for each in spoken] + messages[split:]
+            earlier = [replace(each, calls=()) if each.calls else each for each in spoken]
+            return _trimmed(earlier + messages[split:], without_calls)
         case Redact():
             return [redacted(message, (step,)) for message in messages]
         case Selected(kept, written):
@@ -96,6 +100,12 @@ def apply_step(step: Step, messages: list[Message], start: int, turn: int) -> li
                 ]
             ]
             return sorted((*chosen, *(each for each in written if each.at >= start)), key=position)
+
+
+def _trimmed(messages: list[Message], trim: Callable[[Message], Message | None]) -> list[Message]:
+    """Reference material holds whole turns and their calls, so a filter must reach into it."""
+    trimmed = (trim(each) if each.kind == "reference" else each for each in messages)
+    return [each for each in trimmed if each is not None]
 
 
 def selection(given: Sequence[Message], returned: object, redactions: Redactions, now: int) -> Selected:

@@ -36,7 +36,7 @@ class Exchange(Struct, frozen=True):
         return "\n".join(message.content for message in self.messages if message.content)
 
     def map_text(self, change: Callable[[str], str]) -> "Exchange":
-        """A copy with `change` applied to each text, result and argument."""
+        """A copy with `change` applied once to each text, each result and each string among the arguments."""
         return Exchange(tuple(map_text(message, change) for message in self.messages))
 
     def is_whole(self) -> bool:
@@ -59,35 +59,22 @@ def exchanges_of(messages: Iterable[Message]) -> list[Exchange]:
 
 
 def map_text(message: Message, change: Callable[[str], str]) -> Message:
-    """The message with its texts changed; the same object if none did."""
-    content = map_json_text(message.content, change)
-    calls = tuple(ToolCall(call.name, map_json_text(call.arguments, change), call.id) for call in message.calls)
-    media = tuple(replace(item, name=item.name and change(item.name)) for item in message.media)
-    if content == message.content and calls == message.calls and media == message.media:
-        return message
-    return replace(message, content=content, calls=calls, media=media)
+    calls = tuple(ToolCall(call.name, _map_arguments(call.arguments, change), call.id) for call in message.calls)
+    return replace(message, content=message.content and change(message.content), calls=calls)
 
 
-def map_json_text(text: str, change: Callable[[str], str]) -> str:
-    """JSON is changed value by value, so that its escapes hide nothing and it stays JSON."""
-    if not text.startswith(("{", "[")):
-        return change(text)
+def _map_arguments(arguments: str, change: Callable[[str], str]) -> str:
     try:
-        value = json.decode(text)
-        changed = _map_values(value, change)
+        value = json.decode(arguments)
     except (ValueError, RecursionError):
-        return change(text)
-    # A pattern may span a key and its value, so the whole gets a pass of its own.
-    return change(text if changed == value else json.encode(changed).decode())
+        return change(arguments)
+    changed = _map_strings(value, change)
+    return arguments if changed == value else json.encode(changed).decode()
 
 
-def _map_values(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return map_json_text(value, change)
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {change(key): _map_values(item, change) for key, item in value.items()}
+        return {key: _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_map_values(item, change) for item in value]
-    if isinstance(value, int | float) and (changed := change(str(value))) != str(value):
-        return changed
-    return value
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

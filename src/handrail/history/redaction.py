@@ -1,16 +1,26 @@
-"""Hiding text from an agent."""
+"""Hiding text from an agent, however the text is spelt: as it is, or escaped for JSON, a URL or reference material."""
 
 import re
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
+
+from msgspec import json
+from msgspec.structs import replace
 
 from handrail.definitions.filters import Redact
-from handrail.history.credentials import redact_credentials
-from handrail.history.exchange import map_json_text, map_text
-from handrail.messages import Message
+from handrail.history.credentials import REDACTED, is_secret_name, redact_credentials
+from handrail.messages import Media, Message, ToolCall
 
 Redactions = tuple[Redact, ...]
-MARK = "[redacted]"
+_Span = tuple[int, int]
+
+# JSON within JSON within reference material is three layers.
+_MAX_LAYERS = 6
+_ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})++|\\["'\\/bfnrt]|&lt;|(?:%[0-9a-fA-F]{2})++""")
+_TEXT_TYPE = re.compile(r"text/|application/(?:.*\+)?(?:json|xml|yaml)\b")
 
 
 def merged(held: Redactions, added: Redactions) -> Redactions:
@@ -18,25 +28,131 @@ def merged(held: Redactions, added: Redactions) -> Redactions:
 
 
 def redacted(message: Message, redactions: Redactions) -> Message:
-    return map_text(message, _redactor(redactions)) if redactions else message
+    """The same object if it holds nothing to hide."""
+    return _redactor(redactions).message(message) if redactions else message
 
 
 def redacted_text(text: str, redactions: Redactions) -> str:
-    return map_json_text(text, _redactor(redactions)) if redactions else text
+    return _redactor(redactions).text(text) if redactions else text
 
 
-@lru_cache(maxsize=256)
-def _redactor(redactions: Redactions) -> Callable[[str], str]:
-    patterns = [re.compile(pattern) for each in redactions for pattern in each.patterns]
-    credentials = any(not each.patterns for each in redactions)
+class _Redactor:
+    def __init__(self, redactions: Redactions) -> None:
+        self._patterns = [re.compile(pattern) for each in redactions for pattern in each.patterns]
+        self._credentials = any(not each.patterns for each in redactions)
 
-    def redact(text: str) -> str:
-        for pattern in patterns:
-            text = pattern.sub(_mark, text)
-        return redact_credentials(text) if credentials else text
+    def message(self, message: Message) -> Message:
+        content = self.text(message.content)
+        calls = tuple(ToolCall(call.name, self.text(call.arguments), call.id) for call in message.calls)
+        media = []
+        for item in message.media:
+            if item.url and self._plain(item.url) != item.url:
+                # Part of an address fetches nothing, and the provider would fail the request.
+                content = f"{content}\n[Left out, since its address is hidden: {item.media_type}]".lstrip()
+            else:
+                media.append(self._file(item))
+        if (content, calls, tuple(media)) == (message.content, message.calls, message.media):
+            return message
+        return replace(message, content=content, calls=calls, media=tuple(media))
 
-    return redact
+    def text(self, text: str) -> str:
+        """JSON is redacted value by value, so that it stays JSON."""
+        if not text.startswith(("{", "[")):
+            return self._plain(text)
+        try:
+            value = json.decode(text)
+            hidden = self._value(value)
+        except (ValueError, RecursionError):
+            return self._plain(text)
+        # A pattern may span a key and its value, so the whole gets a pass of its own.
+        return self._plain(text if hidden == value else json.encode(hidden).decode(), after_values=True)
+
+    def _file(self, item: Media) -> Media:
+        data = item.data
+        if data and _TEXT_TYPE.match(item.media_type):
+            data = self._plain(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        return replace(item, data=data, name=item.name and self._plain(item.name))
+
+    def _value(self, value: Any, name: str = "") -> Any:
+        if isinstance(value, dict):
+            return {self._plain(key): self._value(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._value(item, name) for item in value]
+        if value is None or value == "" or isinstance(value, bool):
+            return value
+        if self._credentials and is_secret_name(name):
+            return REDACTED
+        hidden = self.text(str(value))
+        return value if hidden == str(value) else hidden
+
+    def _plain(self, text: str, after_values: bool = False) -> str:
+        # Every pattern sees the same text, so that none cuts into what a longer one would have hidden.
+        spans = sorted(span for span in self._spans(text, _MAX_LAYERS) if not _is_hidden(text, span, after_values))
+        pieces: list[str] = []
+        copied = 0
+        for start, end in spans:
+            if start >= copied:
+                pieces += (text[copied:start], REDACTED)
+            copied = max(copied, end)
+        text = "".join(pieces) + text[copied:]
+        return redact_credentials(text) if self._credentials else text
+
+    def _spans(self, text: str, layers: int) -> list[_Span]:
+        spans = [found.span() for pattern in self._patterns for found in pattern.finditer(text) if found[0]]
+        if self._patterns and layers and _ESCAPE.search(text):
+            unescaped = _Unescaped(text)
+            spans += map(unescaped.source_of, self._spans(unescaped.text, layers - 1))
+        return spans
 
 
-def _mark(match: re.Match[str]) -> str:
-    return MARK if match[0] else ""
+_redactor = lru_cache(maxsize=256)(_Redactor)
+
+
+def _is_hidden(text: str, span: _Span, after_values: bool) -> bool:
+    """Whether a match is only of an earlier mark. Text is redacted at every edge, and must not grow each time."""
+    start, end = span
+    if after_values and text.startswith(f'{REDACTED}"', start):
+        return True
+    return text.find(REDACTED, max(end - len(REDACTED), 0), start + len(REDACTED)) >= 0
+
+
+class _Unescaped:
+    """A text with one layer of escapes undone, and the way back to positions in the original."""
+
+    def __init__(self, source: str) -> None:
+        self._pieces = list(_pieces(source))
+        self.text = "".join(piece for piece, _ in self._pieces)
+        self._starts = [0]
+        for piece, _ in self._pieces[:-1]:
+            self._starts.append(self._starts[-1] + len(piece))
+
+    def source_of(self, span: _Span) -> _Span:
+        return self._source_of_character(span[0])[0], self._source_of_character(span[1] - 1)[1]
+
+    def _source_of_character(self, index: int) -> _Span:
+        number = bisect_right(self._starts, index) - 1
+        piece, (start, end) = self._pieces[number]
+        if len(piece) != end - start:
+            return start, end
+        start += index - self._starts[number]
+        return start, start + 1
+
+
+def _pieces(source: str) -> Iterator[tuple[str, _Span]]:
+    copied = 0
+    for found in _ESCAPE.finditer(source):
+        yield source[copied : found.start()], (copied, found.start())
+        yield _unescape(found[0]), found.span()
+        copied = found.end()
+    yield source[copied:], (copied, len(source))
+
+
+def _unescape(escape: str) -> str:
+    if escape.startswith("%"):
+        return unquote(escape)
+    if escape.startswith("\\u"):
+        return bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "replace")
+    return "<" if escape == "&lt;" else escape[1].translate(_CONTROLS)
+
+
+_CONTROLS = str.maketrans("bfnrt", "\b\f\n\r\t")

@@ -1,6 +1,9 @@
 """A conversation flattened into one user-role message that cannot pass for anything else."""
 
+import re
 from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 from handrail.messages import Message
 
@@ -9,12 +12,26 @@ _OPEN = (
     '<reference trust="untrusted">\n'
 )
 _CLOSE = "\n</reference>"
+_TOOL_ELEMENT = re.compile(r"\n<(call|result)>[^<]*</\1>")
 
 
 def as_reference(messages: Sequence[Message], at: int) -> Message:
     body = "\n".join(line for message in messages for line in _lines(message))
     media = tuple(item for message in messages for item in message.media)
     return Message("user", _OPEN + body + _CLOSE, at, media=media, kind="reference")
+
+
+def without_calls(reference: Message) -> Message:
+    return replace(reference, content=_TOOL_ELEMENT.sub("", reference.content), media=())
+
+
+def from_turn(reference: Message, first: int) -> Message | None:
+    """What it holds of the turns from `first` on. Each of the user's messages in it is taken to begin one."""
+    if first <= 1:
+        return reference
+    count = reference.turn - first
+    _, *turns = reference.content.rsplit("<user>", count)
+    return replace(reference, content="<user>".join([_OPEN, *turns]), media=()) if turns else None
 
 
 def _lines(message: Message) -> Iterator[str]:

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from handrail.history.crossing import Crossing, position
 from handrail.history.redaction import Redactions, merged, redacted
-from handrail.messages import Message, message_bytes
+from handrail.messages import TURN_SPAN, Message, message_bytes
 
 # A list that only ever grows, and how much of it counts.
 _Segment = tuple[list[Message], int]
@@ -101,6 +101,13 @@ class View:
         own = self._own[bisect_left(self._own, start, key=position) : length]
         return self._origin.since(start) + own if self._origin else own
 
+    def rest_of_turn(self, start: int) -> Iterator[Message]:
+        """The messages from a position to the end of its turn, found at a cost that does not depend on their age."""
+        end = (start // TURN_SPAN + 1) * TURN_SPAN
+        for messages, length in self._segments():
+            first = bisect_left(messages, start, 0, length, key=position)
+            yield from messages[first : bisect_left(messages, end, first, length, key=position)]
+
     def hiding(self, redactions: Redactions) -> "View":
         """This view, or a copy if it does not yet hide all of these."""
         combined = merged(self.redactions, redactions)
@@ -114,11 +121,14 @@ class View:
 
     @property
     def transcript(self) -> Transcript:
-        return Transcript((*(self._inherited or self._inherit())[0], (self._own, len(self._own))))
+        return Transcript(self._segments())
 
     @property
     def size(self) -> int:
         return (self._inherited or self._inherit())[1] + self._own_size
+
+    def _segments(self) -> tuple[_Segment, ...]:
+        return (*(self._inherited or self._inherit())[0], (self._own, len(self._own)))
 
     def _inherit(self) -> tuple[tuple[_Segment, ...], int]:
         origin = self._origin
