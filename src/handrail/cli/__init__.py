@@ -2,7 +2,9 @@
 
 import typer
 
+from handrail.cli import answering, chat, check, exchange, reading
 from handrail.cli.common import Commands
+from handrail.cli.demo.command import demo
 
 app = typer.Typer(
     name="handrail",
@@ -16,12 +18,20 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _root() -> None:
-    pass
-
-
-# One line for each command, in the order of `handrail --help`: app.command()(module.function)
+# One line for each command, in the order of `handrail --help`.
+app.command()(demo)
+app.command()(chat.chat)
+app.command()(reading.threads)
+app.command()(reading.show)
+app.command()(reading.waits)
+app.command()(answering.approve)
+app.command()(answering.reject)
+app.command()(answering.resolve)
+app.command()(answering.cancel)
+app.command()(answering.recover)
+app.command()(exchange.export)
+app.command("import")(exchange.import_)
+app.command()(check.check)
 
 
 def main() -> None:

@@ -7,20 +7,20 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
 from typer.core import TyperGroup
 
+from handrail import Runtime
 from handrail.errors import HandrailError, invalid_config, suggestion
-
-if TYPE_CHECKING:
-    from handrail import Runtime
 
 T = TypeVar("T")
 
@@ -32,6 +32,9 @@ RuntimeArgument = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ByOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Who answers, for the record.  [default: your login name]")
+]
 
 INTERRUPTED = 130
 
@@ -50,7 +53,7 @@ class Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except HandrailError as error:
-            note(f"Error: {error.message} ({error.code})")
+            report(error)
         except BrokenPipeError:
             raise  # Typer ends quietly when the reader has gone.
         except OSError as error:
@@ -68,10 +71,8 @@ class _PlainLog(logging.Handler):
         note(f"{record.getMessage()}: {_described(error)}" if error else record.getMessage())
 
 
-def load_runtime(target: str) -> "Runtime":
+def load_runtime(target: str) -> Runtime:
     """The `Runtime` that MODULE:RUNTIME names, or the one inside a `SyncRuntime`."""
-    from handrail import Runtime
-
     module_name, _, name = target.rpartition(":")
     module_name = re.sub(r"[/\\]", ".", re.sub(r"^\.[/\\]|\.py$", "", module_name))
     if not name.isidentifier() or not all(module_name.split(".")):
@@ -110,7 +111,7 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {redact_credentials(str(error))}{where}"
 
 
-def run_in(runtime: "Runtime | str", command: "Callable[[Runtime], Awaitable[T]]", *, creates: bool = False) -> T:
+def run_in(runtime: Runtime | str, command: Callable[[Runtime], Awaitable[T]], *, creates: bool = False) -> T:
     """Runs `command(runtime)` inside `async with runtime`. Only with `creates` may the store be a new one."""
     loaded = load_runtime(runtime) if isinstance(runtime, str) else runtime
     if not creates:
@@ -123,7 +124,7 @@ def run_in(runtime: "Runtime | str", command: "Callable[[Runtime], Awaitable[T]]
     return asyncio.run(inside())
 
 
-def require_store(runtime: "Runtime") -> None:
+def require_store(runtime: Runtime) -> None:
     """Opening a store creates it, which in the wrong folder would pass for an empty one."""
     from handrail.stores.memory import MemoryStore
     from handrail.stores.sqlite import SQLiteStore
@@ -141,9 +142,39 @@ def login_name() -> str:
         raise HandrailError("INVALID_INPUT", "this account has no login name; say who you are with --by") from None
 
 
+def default_principal(runtime: Runtime) -> str:
+    if runtime.store.needs_principal:
+        raise HandrailError("INVALID_INPUT", "this store is shared by many users, so give --principal")
+    return "local"
+
+
+def is_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def ask(prompt: str) -> str | None:
+    """A line typed at the terminal, or None for Ctrl-D or Ctrl-C."""
+    try:
+        with on_interrupt(signal.default_int_handler):
+            return input(prompt)
+    except (EOFError, KeyboardInterrupt):
+        echo()
+        return None
+
+
+@contextmanager
+def on_interrupt(handler: Callable[..., Any] | int | None, sent: int = signal.SIGINT) -> Iterator[None]:
+    """asyncio's own handler for Ctrl-C only cancels a task, which a blocking read never notices."""
+    previous = signal.signal(sent, handler)
+    try:
+        yield
+    finally:
+        signal.signal(sent, previous)
+
+
 def safe(text: object) -> str:
     """Foreign text made inert: whatever a terminal would obey or hide is spelt out as an escape."""
-    return _UNSAFE.sub(lambda found: json.dumps(found[0])[1:-1].replace("\x7f", r"\u007f"), str(text))
+    return _UNSAFE.sub(lambda found: json.dumps(found[0])[1:-1], str(text))
 
 
 def one_line(text: object, width: int | None = None) -> str:
@@ -164,9 +195,17 @@ def note(text: object) -> None:
     echo(text, err=True)
 
 
+def report(error: HandrailError) -> None:
+    note(f"Error: {one_line(error.message)} ({error.code})")
+
+
+def json_text(value: Any) -> str:
+    """Structs, dataclasses and plain values as JSON in printable ASCII, which no terminal obeys."""
+    return json.dumps(msgspec.to_builtins(value), indent=2)
+
+
 def print_json(value: Any) -> None:
-    """Prints structs, dataclasses and plain values as ASCII JSON, which no terminal obeys."""
-    typer.echo(json.dumps(msgspec.to_builtins(value), indent=2).replace("\x7f", r"\u007f"))
+    typer.echo(json_text(value))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
