@@ -34,10 +34,11 @@ async def state_version(x: Execution, edge: Edge) -> str:
     if contract is None or contract.state is None:
         return version
     try:
-        state = await x.call(f"`state` of {edge}", contract.state, x.context(edge.source))
+        return version_with(version, await x.call(f"`state` of {edge}", contract.state, x.context(edge.source)))
     except Objection as objection:
         raise Rejection("stale", [str(objection)]) from None
-    return version_with(version, state)
+    except ValueError:
+        raise Rejection("stale", [f"`state` of {edge} returned a value that JSON cannot hold"]) from None
 
 
 def version_with(version: str, application_state: Any) -> str:
