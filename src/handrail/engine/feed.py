@@ -1,6 +1,7 @@
 """What a run commits and what its models say, for readers in the same process."""
 
 import asyncio
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -18,17 +19,20 @@ class Delta(Struct, frozen=True, gc=False):
 class Feed:
     """It only grows, and each reader keeps its own place in it, so a slow reader holds up nothing."""
 
-    __slots__ = ("_waiters", "closed", "items", "start", "streaming")
+    __slots__ = ("_waiters", "closed", "items", "on_publish", "start", "streaming")
 
     def __init__(self, journal: str, seq: int, streaming: bool) -> None:
         self.start = (journal, seq)
         self.items: list[Row | Delta] = []
         self.streaming = streaming
         self.closed = False
+        self.on_publish: Callable[[], None] | None = None
         self._waiters: list[asyncio.Future[None]] = []
 
     def publish(self, item: Row | Delta) -> None:
         self.items.append(item)
+        if self.on_publish:
+            self.on_publish()
         if self._waiters:
             self._wake()
 

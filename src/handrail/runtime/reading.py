@@ -11,9 +11,10 @@ from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.events import Event, Replay
 from handrail.runtime.driver import Driver
+from handrail.runtime.relay import Place, Relay, RelayedText
 from handrail.runtime.result import Result
 from handrail.runtime.scheduler import POLL_SECONDS, Unbegun
-from handrail.stores.protocol import Row, RunRecord, Store, ThreadRecord
+from handrail.stores.protocol import Broadcaster, Row, RunRecord, Store, ThreadRecord
 
 _SLOWEST_POLL_SECONDS = 0.25
 _SLOWEST_WAITING_POLL_SECONDS = 2.0
@@ -44,7 +45,7 @@ class _RunReader:
             self.journal, self.seq, replay.thread, replay.moved = replay.moved.journal, 0, replay.moved.thread, None
         return events
 
-    async def catch_up(self, store: Store) -> list[Event]:
+    async def catch_up(self, store: Store, until: Place | None = None) -> list[Event]:
         events: list[Event] = []
         journal = None
         while journal != self.journal:
@@ -52,7 +53,7 @@ class _RunReader:
             async for rows in (pages := stored_rows(store, self.replay.thread, journal, self.seq)):
                 for row in rows:
                     events += self.fold(row)
-                    if self.is_past_the_run:
+                    if self.is_past_the_run or (self.journal, self.seq) == until:
                         await pages.aclose()
                         return events
         return events
@@ -62,6 +63,7 @@ class Reading:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._store = driver.store
+        self._relay = Relay(driver, driver.store) if isinstance(driver.store, Broadcaster) else None
 
     async def run_record(self, run: str, principal: Principal | None = None) -> tuple[RunRecord, Unbegun]:
         """The record of a run, or of the one that stands for it."""
@@ -104,7 +106,7 @@ class Reading:
 
     async def events(self, run: str, after: int, through_waits: bool, feed: Feed | None) -> AsyncIterator[Event]:
         """A run's events, from the store or, while this process works on it, from its feed."""
-        reader, pause = None, POLL_SECONDS
+        reader, pause, text = None, POLL_SECONDS, None
         while True:
             if reader is None:
                 record, unbegun = await self.run_record(run)
@@ -115,12 +117,17 @@ class Reading:
                 reader = _RunReader(record, narrated=True) if record.journal else None
             if reader:
                 seen = reader.replay.seq
-                async for event in self._read_on(reader, run, feed):
+                async for event in self._read_on(reader, run, feed, text):
                     if event.seq > after:
                         yield event
                 feed, pause = None, pause if reader.replay.seq == seen else POLL_SECONDS
                 if reader.status != "running" and not (through_waits and reader.status == "waiting"):
                     return
+            if self._relay and text is None:
+                # From here on the reader is live. What it found already stored, it got as finished text.
+                text = RelayedText(self._relay, run)
+            if reader and text and text.is_behind((reader.journal, reader.seq)):
+                continue
             if run not in self._driver.live or reader is None:
                 await self._driver.next_change(run, pause)
                 is_waiting = reader is not None and reader.status == "waiting"
@@ -128,12 +135,14 @@ class Reading:
                 if reader and pause >= _SLOWEST_POLL_SECONDS and run not in self._driver.live:
                     await self.run_record(run)  # An erased run would otherwise be waited for for ever.
 
-    async def _read_on(self, reader: _RunReader, run: str, feed: Feed | None) -> AsyncIterator[Event]:
+    async def _read_on(
+        self, reader: _RunReader, run: str, feed: Feed | None, text: RelayedText | None
+    ) -> AsyncIterator[Event]:
         if feed is None and (x := self._driver.live.get(run)):
             feed = x.feed
         place = feed.place_of(reader.journal, reader.seq) if feed else None
         if place is None:
-            for event in await reader.catch_up(self._store):
+            for event in await self._read_stored(reader, run, feed, text):
                 yield event
             if feed is None:
                 return
@@ -143,6 +152,8 @@ class Reading:
                 await feed.changed()
         assert feed is not None
         feed.streaming = True
+        for delta in text.taken_back() if text else ():
+            yield _live_text(delta, reader.replay.seq, run)
         while place < len(feed.items) or not feed.closed:
             if place == len(feed.items):
                 await feed.changed()
@@ -151,6 +162,20 @@ class Reading:
             place += 1
             for event in [_live_text(item, reader.replay.seq, run)] if isinstance(item, Delta) else reader.fold(item):
                 yield event
+
+    async def _read_stored(
+        self, reader: _RunReader, run: str, feed: Feed | None, text: RelayedText | None
+    ) -> list[Event]:
+        """The events up to where the feed takes over, or to the end, with any text that another process relays."""
+        if text is None:
+            return await reader.catch_up(self._store, feed.start if feed else None)
+        events: list[Event] = []
+        # While more of a model's text keeps coming, there is no new row to look for.
+        if feed or not text.is_behind((reader.journal, reader.seq)):
+            for event in await reader.catch_up(self._store, feed.start if feed else None):
+                events += (*(_live_text(delta, event.seq - 1, run) for delta in text.before(event)), event)
+        deltas = () if feed else text.arrived((reader.journal, reader.seq))
+        return [*events, *(_live_text(delta, reader.replay.seq, run) for delta in deltas)]
 
 
 def _is_owned(record: RunRecord | ThreadRecord, principal: Principal | None) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 
-from handrail.errors import invalid_config
+from handrail.errors import invalid_config, needs_extra
 from handrail.stores.protocol import Store
 
 __all__ = ["Store", "open_store"]
@@ -17,6 +17,11 @@ def open_store(location: "str | os.PathLike[str] | Store") -> Store:
         from handrail.stores.memory import MemoryStore
 
         return MemoryStore()
+    elif str(location).strip().startswith(("postgresql://", "postgres://")):
+        with needs_extra("postgres", "a postgresql:// store"):
+            from handrail.stores.postgres import PostgresStore
+
+        return PostgresStore(str(location))
     elif location and "://" not in str(location):
         from handrail.stores.sqlite import SQLiteStore
 

@@ -4,13 +4,15 @@ The journal's rows are the truth. Every other record is an index into them, writ
 or belongs to no thread at all.
 """
 
-from collections.abc import Sequence
-from typing import Literal, Protocol
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
 from handrail.definitions.policy import Principal
 from handrail.journal.values import Status, Wait
+
+MAX_BROADCAST_BYTES = 7999
 
 
 class Stale(Exception):
@@ -86,8 +88,9 @@ class Commit(Struct):
     """Changes that are made together or not at all. With `sync`, they are on disk when the commit returns.
 
     `step` says what happens to `run`. To "begin" is refused if a turn is queued on the same root, and to "claim"
-    is refused unless the run is still queued. To "dispatch" leaves it as it is. A key that is already used is refused too. `charge` is added to
-    each of `budgets`, whatever their limits unless `within_limits` is set. With `dispatch`, a job for a worker to take up `run` is part of it.
+    is refused unless the run is still queued. To "dispatch" leaves it as it is. A key that is already used is
+    refused too. `charge` is added to each of `budgets`, whatever their limits unless `within_limits` is set. With
+    `dispatch`, a job for a worker to take up `run` is part of it.
     """
 
     rows: Sequence[Row] = ()
@@ -191,3 +194,13 @@ class Store(Protocol):
         """Removes threads for good and counts them. Only a principal's go if they are unfinished or waiting."""
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class Broadcaster(Protocol):
+    """A store that also carries messages between its processes. They are not kept, and may be lost."""
+
+    on_broadcast: Callable[[str], None] | None
+
+    def broadcast(self, messages: Sequence[str]) -> None:
+        """Each takes at most `MAX_BROADCAST_BYTES`, and holds no NUL."""

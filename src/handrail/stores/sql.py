@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 
 from handrail.journal.values import Wait
 from handrail.stores.protocol import Commit, Document, Doomed, Key, Page, Row, RunRecord, Stale, ThreadRecord
+from handrail.stores.removal import removal
 
 # SQL, its parameters, and whether the transaction is stale unless it changes exactly one row.
 Statement = tuple[str, tuple[Any, ...], bool]
@@ -54,7 +55,7 @@ class SQLStore(ABC):
         """Runs them as one transaction, in any order, or raises `Stale`."""
 
     @abstractmethod
-    async def _remove(self, statements: list[Statement], count: str) -> int:
+    async def _remove(self, statements: list[Statement], count: str, doomed: Doomed) -> int:
         """Runs them in order with no other writer, leaves no trace of what went, and answers the `count` query."""
 
     async def commit(self, commit: Commit) -> None:
@@ -179,7 +180,7 @@ class SQLStore(ABC):
 
     async def remove(self, doomed: Doomed) -> int:
         return await self._remove(
-            [(sql, values, False) for sql, values in _removal(doomed)], "SELECT count(*) FROM doomed"
+            [(sql, values, False) for sql, values in removal(doomed)], "SELECT count(*) FROM doomed", doomed
         )
 
 
@@ -199,29 +200,3 @@ def _paged(page: Page, after: str) -> tuple[str, tuple[Any, ...]]:
     filters = {"tenant = ?": page.tenant, "subject = ?": page.subject, after: page.after}
     given = {sql: value for sql, value in filters.items() if value is not None}
     return " AND ".join(given) or "1 = 1", (*given.values(), page.limit)
-
-
-def _removal(doomed: Doomed) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    who = (doomed.principal.tenant, doomed.principal.subject) if doomed.principal else ("", "")
-    theirs = "tenant = ? AND subject = ?"
-    yield "DROP TABLE IF EXISTS doomed", ()
-    yield "CREATE TEMPORARY TABLE doomed (id TEXT PRIMARY KEY, journal TEXT)", ()
-    if doomed.principal:
-        yield f"INSERT INTO doomed SELECT id, journal FROM threads WHERE {theirs}", who
-    else:
-        which = "id = ?" if doomed.before is None else "updated_at < ?"
-        yield f"INSERT INTO doomed SELECT id, journal FROM threads WHERE {which}", (doomed.thread or doomed.before,)
-        for column in ("origin", "thread"):
-            yield (
-                f"DELETE FROM doomed WHERE id IN (SELECT {column} FROM runs WHERE {_UNFINISHED} OR status = 'waiting')",
-                (),
-            )
-        yield "DELETE FROM doomed WHERE id IN (SELECT thread FROM waits)", ()
-    gone = "IN (SELECT id FROM doomed)"
-    runs = f"FROM runs WHERE origin {gone} OR thread {gone} OR ({theirs})"
-    yield f"UPDATE keys SET digest = '' WHERE run IN (SELECT id {runs})", who
-    yield f"DELETE {runs}", who
-    yield f"DELETE FROM documents WHERE thread {gone} OR ({theirs})", who
-    yield f"DELETE FROM waits WHERE thread {gone}", ()
-    yield "DELETE FROM journal WHERE journal IN (SELECT journal FROM doomed)", ()
-    yield f"DELETE FROM threads WHERE id {gone}", ()
