@@ -18,7 +18,7 @@ Names = Annotated[tuple[Text, ...], Meta(max_length=MAX_ITEMS)]
 _SOME = Meta(min_length=1, max_length=MAX_ITEMS)
 
 
-class _Part(Struct, frozen=True, rename="camel", forbid_unknown_fields=True, omit_defaults=True):
+class _Part(Struct, frozen=True, rename="camel", forbid_unknown_fields=True, omit_defaults=True, gc=False):
     pass
 
 

@@ -24,18 +24,23 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Packet).decode
 
 
-def read_shape(source: object) -> tuple[Any, list[str]]:
-    """A `Packet` and no problems, or the problems and what is left of it, with None for each unsound part."""
+def read_shape(source: object, *, decoded: bool = False) -> tuple[Any, list[str]]:
+    """A `Packet` and no problems, or the problems and what is left of it, with None for each unsound part.
+
+    `decoded` promises that the source holds only what a JSON decoder gives.
+    """
     if isinstance(source, (str, bytes, bytearray)):
         source, problems = parse_json(source)
         if problems:
             return None, problems
     try:
         given = msgspec.convert(source, Packet)
-        # msgspec trusts a struct that is already built, so it takes the trip through JSON to check one.
         encoded = _encode(given)
         if len(encoded) > MAX_PACKET_BYTES:
             return None, [_TOO_LARGE]
+        if decoded:
+            return given, []
+        # msgspec trusts a struct that is already built, so it takes the trip through JSON to check one.
         packet = _decode(encoded)
         if packet == given:
             return packet, []

@@ -74,7 +74,8 @@ def judge_parts(
     if read.task_id not in (None, task_id):
         invalid.append(f"$.taskId: {quoted(read.task_id)} is another task; this task is {quoted(task_id)}")
     if read.authority and read.authority.allowed_tools:
-        invalid += _contradictions(read.authority.allowed_tools, read.authority.forbidden_actions or ())
+        if read.authority.forbidden_actions:
+            invalid += _contradictions(read.authority.allowed_tools, read.authority.forbidden_actions)
         unauthorized += _excess(read.authority.allowed_tools, allowed_tools)
     if state_version is not None and read.state_version not in (None, str(state_version)):
         stale.append(

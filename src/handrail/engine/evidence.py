@@ -24,8 +24,9 @@ class EvidenceBook:
 
     def __init__(self, x: Execution) -> None:
         self._x = x
-        self._facts = x.thread.facts
-        self._view = x.thread.view_of(x.run.holder)
+        thread = x.thread
+        self._facts = thread.facts
+        self._view = thread.conversation.views[thread.facts.stack[-1].standing.agent]
         self._found: dict[Evidence, Record] = {}
 
     def standing(self, item: Evidence) -> Standing:

@@ -4,7 +4,7 @@ from handrail.definitions.filters import LastTurns, Redact, WithoutTools
 from handrail.definitions.graph import Edge
 from handrail.definitions.manifest import qualified_name
 from handrail.engine.execution import Execution, Objection
-from handrail.history.crossing import Crossing, Step, selection
+from handrail.history.crossing import NOTHING, Crossing, Step, selection
 from handrail.history.exchange import exchanges_of
 from handrail.history.redaction import merged
 from handrail.messages import Message
@@ -25,7 +25,7 @@ async def plan_crossing(x: Execution, edge: Edge, closing: list[Message], start:
         elif isinstance(each, LastTurns | WithoutTools | Redact):
             steps.append(each)
         elif each == "none":
-            steps.append(LastTurns(0))
+            steps += NOTHING
         elif callable(each):
             view, so_far = x.thread.conversation.views[edge.source], Crossing(tuple(steps), media=True)
             given = so_far.apply(view.since(start) + closing, start, x.thread.facts.turn, 0)

@@ -57,7 +57,7 @@ async def judge(
     if proposal.fields is None and proposal.packet is None:
         raise Rejection("invalid", ["this edge has a contract, so the transfer needs a packet"])
     given = proposal.packet if proposal.fields is None else _stamped(x, edge, call, proposal.fields, stamp, usable)
-    read, faults = read_shape(given)
+    read, faults = read_shape(given, decoded=proposal.fields is not None)
     if read is None:
         raise Rejection("invalid", faults)
     if not (faults or proposal.fields or _began_the_run(x, call)):

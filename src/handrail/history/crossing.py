@@ -1,6 +1,6 @@
 """What crosses an edge, as steps that a journal records and that give the same messages whenever they run."""
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -25,6 +25,7 @@ class Selected(Struct, frozen=True, omit_defaults=True, tag_field="filter", tag=
 
 
 Step = LastTurns | WithoutTools | Redact | Selected
+NOTHING = (LastTurns(0),)
 
 
 class Crossing(Struct, frozen=True, omit_defaults=True):
@@ -39,7 +40,7 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
 
     @property
     def redactions(self) -> Redactions:
-        return tuple(step for step in self.steps if isinstance(step, Redact)) if self.steps else ()
+        return tuple([step for step in self.steps if isinstance(step, Redact)]) if self.steps else ()
 
     @property
     def changes_nothing(self) -> bool:
@@ -54,13 +55,11 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
 
     def apply(self, messages: list[Message], start: int, turn: int, latest: int) -> list[Message]:
         """What crosses of a view's messages from `start` on. The user's message at `latest` always does."""
-        said = _find_said(messages, latest)
-        for step in self.steps:
-            messages = apply_step(step, messages, start, turn)
-            said = _find_said(messages, latest) or said  # What one filter took out of it, the next cannot put back.
-        if said and not _find_said(messages, latest):
-            messages = list(messages)
-            insort(messages, redacted(said, self.redactions), key=position)
+        if self.steps == NOTHING:
+            said = _find_said(messages, latest)
+            messages = [said] if said else []
+        elif self.steps:
+            messages = self._filtered(messages, start, turn, latest)
         if self.replaced or self.emptied_call:
             messages = [self._as_guarded(message) for message in messages]
         if not self.media:
@@ -71,6 +70,16 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
         rest = [message for message in messages if message is not said]
         reference = [as_reference(rest, latest - 1 if said else rest[-1].at)] if rest else []
         return [*reference, said] if said else reference
+
+    def _filtered(self, messages: list[Message], start: int, turn: int, latest: int) -> list[Message]:
+        said = _find_said(messages, latest)
+        for step in self.steps:
+            messages = apply_step(step, messages, start, turn)
+            said = _find_said(messages, latest) or said  # What one filter took out of it, the next cannot put back.
+        if said and not _find_said(messages, latest):
+            messages = list(messages)
+            insort(messages, redacted(said, self.redactions), key=position)
+        return messages
 
     def _as_guarded(self, message: Message) -> Message:
         if self.replaced and message.at in self.replaced and _is_said(message):
@@ -140,8 +149,12 @@ def _is_said(message: Message) -> bool:
 
 
 def _find_said(messages: list[Message], at: int) -> Message | None:
-    same = messages[bisect_right(messages, at - 1, key=position) : bisect_right(messages, at, key=position)]
-    return next(filter(_is_said, same), None)
+    for index in range(bisect_left(messages, at, key=position), len(messages)):
+        if (message := messages[index]).at != at:
+            break
+        if _is_said(message):
+            return message
+    return None
 
 
 def _without_media(message: Message) -> Message:
