@@ -2,7 +2,7 @@
 
 import typer
 
-from handrail.cli import answering, chat, check, exchange, reading
+from handrail.cli import answering, audit, chat, check, exchange, reading, store, worker
 from handrail.cli.common import Commands
 from handrail.cli.demo.command import demo
 
@@ -32,6 +32,10 @@ app.command()(answering.recover)
 app.command()(exchange.export)
 app.command("import")(exchange.import_)
 app.command()(check.check)
+app.command()(worker.worker)
+app.add_typer(store.app)
+app.command()(audit.audit)
+app.command()(audit.graph)
 
 
 def main() -> None:

@@ -104,7 +104,9 @@ class Conversation:
         return self.short_answers.get(line.lower(), line) if self.pending and self.takes_short_answers else line
 
     async def _send(self, text: str) -> None:
-        if self.pending and self.if_waiting == "withdraw":
+        if self.pending and self.if_waiting == "raise":
+            raise HandrailError("CONFLICT", f"{self.pending.id} is open, so the next line must be /approve or /reject")
+        if self.pending:
             aside("a new message withdraws the call that waited")
         handle: Handle[Any] = await self.runtime.start(
             None, text, thread=self.thread, default=self._entry, principal=self.principal, if_waiting=self.if_waiting
@@ -137,6 +139,7 @@ class Conversation:
 
         def cancel(*_: object) -> None:
             signal.signal(signal.SIGINT, usual)  # A second Ctrl-C leaves.
+            loop.call_soon_threadsafe(self.narrator.break_line)
             asyncio.run_coroutine_threadsafe(self.runtime.cancel(run), loop)
 
         with on_interrupt(cancel if is_terminal() else usual):

@@ -1,13 +1,19 @@
 """How runs, waits and speech look in a terminal. Every command tells of them in these same words."""
 
 import json
+import re
+import sys
 import time
+from shutil import get_terminal_size
 from typing import Any
 
 from handrail import Event, Handle, Result, Wait
-from handrail.cli.common import echo, one_line
+from handrail.cli.common import echo, one_line, safe
 
 _GLIMPSE = 100
+_SPACE_OR_WORD = re.compile(r"\s+|\S+")
+# Room for the rest of a word whose first part has arrived.
+_SLACK = 10
 _WAITS_FOR = {
     "approval": "approval",
     "escalation": "a decision on a rejected handoff",
@@ -59,19 +65,42 @@ class Speech:
     def __init__(self, speaker: str) -> None:
         name = one_line(speaker)
         self._margin = f"\n{' ' * len(name)}| "
-        self._pending = ""
-        self._has_begun = False
+        self._room = max(get_terminal_size().columns - len(self._margin), 20) if sys.stdout.isatty() else None
+        self._column = 0
+        self._space: str | None = None
         echo(f"{name}> ", nl=False, bold=True, fg="green" if speaker in ("you", "user") else "cyan")
 
     def add(self, text: str) -> None:
-        # Space is held back until something follows it, since models often begin and end with blank lines.
-        text = self._pending + text if self._has_begun else text.lstrip()
-        words = text.rstrip()
-        self._pending, self._has_begun = text[len(words) :], self._has_begun or bool(words)
-        echo(words.replace("\r\n", "\n").replace("\n", self._margin), nl=False)
+        # Space is held back until a word follows it, since models often begin and end with blank lines.
+        shown = []
+        for piece in _SPACE_OR_WORD.findall(text):
+            if not piece.isspace():
+                shown.append(self._placed(safe((self._space or "").replace("\r\n", "\n")), safe(piece)))
+                self._space = ""
+            elif self._space is not None:
+                self._space += piece
+        echo("".join(shown).replace("\n", self._margin), nl=False)
 
     def end(self) -> None:
         echo()
+
+    def _placed(self, space: str, word: str) -> str:
+        """Wraps at a terminal, whose own wrapping would split words and skip the margin."""
+        if self._room is None:
+            return space + word
+        from rich.cells import cell_len
+
+        space = space.expandtabs(4)
+        if space and "\n" not in space and self._column + len(space) + max(cell_len(word), _SLACK) > self._room:
+            space = "\n"
+        placed = []
+        for character in space + word:
+            self._column = 0 if character == "\n" else self._column + cell_len(character)
+            if self._column > self._room:
+                placed.append("\n")
+                self._column = cell_len(character)
+            placed.append(character)
+        return "".join(placed)
 
 
 class Narrator:
@@ -81,11 +110,14 @@ class Narrator:
         self._speech: Speech | None = None
         self._has_spoken = False
         self._told: dict[str, int] = {}
+        self._calls: dict[str, str | None] = {}
+        self._refused: str | None = None
 
     async def follow(self, handle: Handle[Any], answered: str | None = None) -> None:
         """Goes on until the run ends or waits. With `answered`, it begins at the answer to that wait."""
         try:
             async for event in handle.events(self._told.get(handle.id, 0)):
+                self._calls |= {wait["id"]: wait.get("call") for wait in event.data.get("waiting", ())}
                 if answered in (None, event.data.get("wait")):
                     answered = None
                     self._tell(event)
@@ -97,6 +129,11 @@ class Narrator:
         for event in events:
             if event.seq > self._told.get(event.run, 0):
                 self._tell(event)
+
+    def break_line(self) -> None:
+        if not self._speech:
+            echo()
+        self._end_speech()
 
     def _tell(self, event: Event) -> None:
         data, self._told[event.run] = event.data, event.seq
@@ -114,6 +151,12 @@ class Narrator:
                     self._end_speech()
             case "person.replied":
                 speak(event.agent, data["text"])
+            case "run.resumed" if "verdict" in data:
+                aside(answer_in(event))
+                self._refused = self._calls.get(data["wait"]) if data["verdict"] in ("rejected", "expired") else None
+            case "tool.started" | "tool.completed" if data["call_id"] == self._refused:
+                # These only carry the refusal to the model, and would read as if the call had run.
+                self._refused = None if event.type == "tool.completed" else self._refused
             case _:
                 _tell_of_work(event)
         return None
@@ -145,8 +188,6 @@ def _tell_of_work(event: Event) -> None:
             aside(f"handoff {sides} rejected as {data['reason']}: {'; '.join(data['problems'])}", fg="yellow")
         case "stage.checked":
             aside(f"{event.agent}'s stage: {stage_of(data['outcome'], data['checks'])}")
-        case "run.resumed" if "verdict" in data:
-            aside(answer_in(event))
 
 
 def stage_of(outcome: str, checks: dict[str, Any]) -> str:
@@ -168,6 +209,7 @@ def print_wait(wait: Wait) -> None:
         "for": f"{wait.principal.subject} (tenant {wait.principal.tenant})",
         "wait": wait.id,
         "digest": wait.digest if wait.kind in ("approval", "escalation") else "",
+        "next": "check what happened, then run `handrail resolve`" if wait.kind == "unknown_outcome" else "",
         "expires": moment(wait.expires_at) if wait.expires_at else "",
     }
     for name, value in details.items():

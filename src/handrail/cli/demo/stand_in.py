@@ -18,19 +18,22 @@ _TWICE = r"twice|double|duplicate|two (times|charges|payments)|2 ?(x|times)|over
 _BACK = r"ref[ou]u?nd|money back|pay me back|reimburs|return|cancel|broke|damaged|defect|faulty|(not|n'?t) work"
 _MONEY = r"charg|bill|invoice|receipt|pay|paid|price|cost|how much|money|card|\$"
 _DELIVERY = (
-    r"ship|deliver|arriv|track|parcel|package|where|when|\blate\b|lost|status|coming|(not|never|n'?t) (come|came)"
+    r"ship|deliver|arriv|track|parcel|package|where|when|how long|\blate\b|delay|lost|missing|status|coming"
+    r"|gets? here|(show(ed|n)?|turn(ed)?) up|(not|never|n'?t) (come|came|got|receive)"
 )
 _ORDERS = r"order|bought|purchase|lamp|headphone|grinder|\b\d{4}\b"
-_NO_REFUND = r"\b(no|not|don'?t|without)( \w+){0,2} (want|need)\b.*refund|\b(no|not|don'?t) (a )?refund\b"
-_QUESTION = r"^(did|has|have|was|is|where|when|what)\b"
+_NO_REFUND = r"\b(no|not|don'?t)( (want|need))?( an?y?)? refund|thank\w*( \w+)? for (the|my) refund"
+_QUESTION = r"^(did|has|have|was|is|where|when|what)\b(?! it (possible|ok))"
 _YES = r"^(y|yes|yeah|yep|sure|ok|okay|please|do it|go ahead)\b"
+
+_ORDINALS = {"first": 0, "second": 1, "third": -1, "last": -1}
 
 _WHICH = "Which one shall I refund?"
 _OFFER = "Shall I refund it?"
 _ABILITIES = 'Try "I was charged twice", "Where are my headphones?" or "Refund the grinder".'
 _SMALL_TALK = (
     (r"thank|\bthx\b|cheers|great|perfect", "You're welcome."),
-    (r"\bbye\b|goodbye|that'?s all", "Goodbye."),
+    (r"\bbye\b|goodbye|that'?s all|^(q|quit|exit)$", "Goodbye. Ctrl-D or /quit leaves the demo."),
     (r"^(no|nope|never ?mind|ok|okay)\b", "All right. Anything else?"),
     (r"human|person|manager|are you", f"I am a few keyword rules, and there is nobody behind me. {_ABILITIES}"),
     (r"^(hi|hello|hey|good \w+)\b|help", f"Hello! I can help with charges, refunds and deliveries. {_ABILITIES}"),
@@ -55,7 +58,8 @@ def _respond(request: ModelRequest) -> Step:
         return handoff_to(agent)
     results = {message.tool: message for message in since if message.role == "tool"}
     if "refund" in results:
-        return say(results["refund"].content)
+        outcome = results["refund"]
+        return say(f"I'm sorry, I could not refund that. ({outcome.content})" if outcome.error else outcome.content)
     lookup = "track_orders" if agent == "shipping" else "list_charges"
     if lookup not in results:
         return call(lookup)
@@ -65,10 +69,14 @@ def _respond(request: ModelRequest) -> Step:
 
 
 def _topic(text: str, last_reply: str) -> str | None:
-    if re.search(f"{_TWICE}|{_BACK}", text):
-        only_asks = re.search(_NO_REFUND, text) or (re.search(_QUESTION, text) and not re.search(_TWICE, text))
-        return "charges" if only_asks else "refund"
+    text = re.sub(_NO_REFUND, "", text)
+    if re.search(_TWICE, text):
+        return "refund"
+    if re.search(_BACK, text):
+        return "charges" if re.search(_QUESTION, text) else "refund"
     if last_reply.endswith(_OFFER) and re.search(_YES, text):
+        return "refund"
+    if last_reply.endswith(_WHICH) and re.search("|".join(_ORDINALS), text):
         return "refund"
     if re.search(_MONEY, text):
         return "charges"
@@ -91,9 +99,13 @@ def _answer(topic: str, text: str, orders: list[Order], before: Sequence[Message
         return say(_listing(shown) + (f" One charge is too many. {_OFFER}" if is_owed else ""))
     if re.search(_TWICE, text):
         doubled = [order for order in named or orders if _kept(order) > 1]
+        if not doubled and len(others := [order for order in orders if _kept(order) > 1]) == 1:
+            return say(f"The only double charge is this one.\n{_listing(others)} {_OFFER}")
         if not doubled:
             return say(f"I find no double charge left to refund.\n{_listing(named or orders)}")
         named = doubled
+    elif not named:
+        named = [orders[place] for word, place in _ORDINALS.items() if re.search(rf"\b{word}( one)?\W*$", text)]
     if len(named) == 1:
         return call("refund", order_id=named[0]["order_id"])
     return say(f"{_listing(named or orders)}\n{_WHICH}")

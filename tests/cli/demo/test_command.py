@@ -1,0 +1,75 @@
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.cli.terminal import Terminal
+
+HANDRAIL = [sys.executable, "-m", "handrail.cli"]
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+
+def handrail(*words, input="", exits=0, **options):
+    ran = subprocess.run([*HANDRAIL, *words], input=input, capture_output=True, text=True, **options)
+    assert ran.returncode == exits and "Traceback" not in ran.stderr, ran.stdout + ran.stderr
+    return ran.stdout + ran.stderr
+
+
+def refunds():
+    with closing(sqlite3.connect("kept/shop.db")) as shop:
+        return shop.execute("SELECT order_id, cents FROM refunds").fetchall()
+
+
+def test_the_sample_kills_a_process_inside_the_refund_and_pays_once():
+    shown = handrail("demo", "--keep", "kept")
+    assert "keyword rules stand in" in shown and "handoff: triage -> shipping" in shown
+    assert shown.index("killed process") < shown.index("billing> Refunded $39.00 on order 1001.")
+    assert refunds() == [(1001, 3900)]
+    [thread] = json.loads(handrail("threads", "desk:runtime", "--json", cwd="kept"))
+    assert thread["holder"] == "billing"
+
+
+def test_input_that_never_comes_gives_the_sample_and_leaves_no_file():
+    silent, held_open = os.pipe()
+    try:
+        assert "The shop made 1 refund" in handrail("demo", input=None, stdin=silent)
+    finally:
+        os.close(silent)
+        os.close(held_open)
+    assert os.listdir() == []
+
+
+def test_piped_lines_are_chatted():
+    lines = "refund the grinder\nn\nrefund the headphones\nwhere are they?\nrefund them\ny\nrefund them\nk\n"
+    shown = handrail("demo", "--keep", "kept", input=lines)
+    assert "sample" not in shown and "withdraws the call" in shown and "no refund to die in" in shown
+    assert refunds() == [(1002, 8900)]
+
+
+def test_ctrl_c_at_the_prompt_leaves_no_file():
+    with Terminal("demo") as terminal:
+        terminal.answer("you> ", "I was charged twice\n")
+        terminal.answer("inside the refund: ", "\x03")
+        assert terminal.exit_status() == 0
+    assert os.listdir() == []
+
+
+def test_keep_writes_over_nothing_of_the_users():
+    Path("desk.py").write_text("mine")
+    assert "not the demo's" in handrail("demo", "--keep", ".", exits=1)
+    assert Path("desk.py").read_text() == "mine"
+
+
+def test_a_wrong_model_option_is_one_plain_message():
+    assert "needs --model" in handrail("demo", "--base-url", "http://127.0.0.1/v1", exits=1)
+    assert "base_url= is an address" in handrail("demo", "--model", "m", "--base-url", "nonsense", exits=1)

@@ -1,0 +1,25 @@
+import sys
+
+import pexpect
+
+
+class Terminal:
+    """A `handrail` process on a pseudo-terminal."""
+
+    def __init__(self, *words):
+        self._process = pexpect.spawn(sys.executable, ["-m", "handrail.cli", *words], encoding="utf-8", timeout=90)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._process.close(force=True)
+
+    def answer(self, prompt, keys):
+        self._process.expect_exact(prompt)
+        self._process.send(keys)
+
+    def exit_status(self):
+        self._process.expect(pexpect.EOF)
+        assert "Traceback" not in self._process.before
+        return self._process.wait()
