@@ -8,6 +8,12 @@ demo: .venv-demo/installed
 test: .venv/installed
 	.venv/bin/pytest -q -n auto $(ARGS)
 
+# What the tests of the React example and of the real JavaScript clients need.
+.PHONY: npm
+npm:
+	cd examples/react-chat && npm ci --no-audit --no-fund
+	cd tests/host/npm && npm ci --no-audit --no-fund
+
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
