@@ -11,9 +11,10 @@ import pytest
 EXPORTS = {
     "handrail": "Agent AuditRecord Blocked Budget Ceiling Check Context Contract Event Handle Handoff HandrailError"
     " HookEvent Limits Media Message Person Principal Result Runtime SyncHandle SyncRuntime ThreadInfo Tool"
-    " ToolError Transfer Usage Wait tool",
+    " ToolError Transfer TurnRecord Usage Wait tool",
     "handrail.history": "Exchange last_turns redact without_tools",
-    "handrail.testing": "FunctionModel ScriptedModel Step call handoff_to say together",
+    "handrail.testing": "FunctionModel ScriptedModel Step assert_contract assert_effects assert_holder"
+    " assert_never_sent assert_offered assert_stored call handoff_to say together",
 }
 EXTRAS = (
     "a2a ag_ui agents aiohttp anthropic boto3 fastapi genai_prices httpx jinja2 langgraph mcp openai opentelemetry"

@@ -2,7 +2,7 @@
 
 import typer
 
-from handrail.cli import answering, audit, chat, check, exchange, reading, store, worker
+from handrail.cli import answering, audit, chat, check, exchange, reading, serve, store, token, worker
 from handrail.cli.common import Commands
 from handrail.cli.demo.command import demo
 
@@ -32,6 +32,8 @@ app.command()(answering.recover)
 app.command()(exchange.export)
 app.command("import")(exchange.import_)
 app.command()(check.check)
+app.command()(serve.serve)
+app.add_typer(token.app, name="token")
 app.command()(worker.worker)
 app.add_typer(store.app)
 app.command()(audit.audit)
