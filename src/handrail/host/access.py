@@ -1,22 +1,32 @@
 """The one place that decides what a caller may start, read and answer. Every way in goes through it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
+from handrail.definitions.agent import Child
+from handrail.definitions.graph import Node
 from handrail.definitions.policy import Principal, check_identifier
 from handrail.engine.ids import run_of_wait
 from handrail.errors import HandrailError
 from handrail.host.caller import Caller, Capability
-from handrail.host.disclosure import public_event, public_messages, public_result, public_wait
+from handrail.host.disclosure import public_event, public_messages, public_result, public_turn, public_wait
 from handrail.journal.events import AuditRecord, Event
 from handrail.journal.values import Wait
 from handrail.messages import Message
 from handrail.runtime.handle import Handle
+from handrail.runtime.latest import TurnRecord
 from handrail.runtime.records import ThreadInfo
 from handrail.runtime.result import Result
 from handrail.runtime.runtime import Runtime
+from handrail.wire import ToolView
 
 IfWaiting = Literal["raise", "withdraw", "queue"]
+
+# A channel's thread has an id that can be worked out, so no caller may take it first.
+CHANNEL_THREADS = "channel-"
+_MOST_WAITS = 1000
 
 
 class Access:
@@ -33,6 +43,10 @@ class Access:
     def require(self, *any_of: Capability) -> None:
         if self.caller.can.isdisjoint(any_of):
             raise HandrailError("PERMISSION_DENIED", f"this needs the capability {' or '.join(any_of)}")
+
+    @property
+    def may_read(self) -> bool:
+        return not self.caller.can.isdisjoint(("read", "operate"))
 
     @property
     def entry_agents(self) -> list[str]:
@@ -56,11 +70,32 @@ class Access:
         for name in (agent, default):
             if name is not None:
                 self.check_entry(name)
-        if agent is None and thread is not None:
-            await self._check_holder(thread, must_exist=default is None)
+        if thread is not None:
+            await self._check_thread(thread, goes_to_holder=agent is None, may_create=bool(agent or default))
         who = self.caller.principal
         return await self._runtime.start(
             agent, input, thread=thread, default=default, principal=who, key=key, if_waiting=if_waiting
+        )
+
+    async def receive(
+        self,
+        via: str,
+        to: str,
+        input: Any,
+        *,
+        packet: Any,
+        target_input: Any = None,
+        thread: str | None = None,
+        key: str | None = None,
+    ) -> Handle[Any]:
+        """Begins a turn with a packet from another service, which the gate judges on the entry agent's edge."""
+        self.require("submit")
+        self.check_entry(via)
+        if thread is not None:
+            await self._check_thread(thread, goes_to_holder=False, may_create=True)
+        who = self.caller.principal
+        return await self._runtime.receive(
+            via, to, input, packet=packet, target_input=target_input, thread=thread, principal=who, key=key
         )
 
     def check_entry(self, agent: str) -> None:
@@ -83,7 +118,9 @@ class Access:
         self.require("read", "operate")
         return await self._runtime.attach(run, principal=await self._owner_of(run), resume=False)
 
-    async def events(self, handle: Handle[Any], after: int = 0, *, through_waits: bool = True) -> AsyncIterator[Event]:
+    async def events(
+        self, handle: Handle[Any], after: int = 0, *, through_waits: bool = True
+    ) -> AsyncGenerator[Event, None]:
         self.require("read", "operate")
         async for event in handle.events(after, through_waits=through_waits):
             yield event if self.caller.is_staff else public_event(event)
@@ -92,6 +129,21 @@ class Access:
         """The result, once the run has ended or waits."""
         self.require("read", "operate")
         return self._shown(await handle.result())
+
+    async def origin(self, handle: Handle[Any]) -> str:
+        """The thread on which a run began."""
+        record = await self._runtime.store.run(handle.id)
+        if record is None:
+            raise _no_such("run", handle.id)
+        return record.origin
+
+    async def unfinished_run(self, thread: str) -> str | None:
+        """The run that is under way or waits in a conversation of the caller's own."""
+        self.require("read", "operate")
+        if info := await self._after_moves(thread):
+            for last in (await self._runtime.timeline(info.id))[-1:]:
+                return None if last.type == "run.completed" else last.run
+        return None
 
     async def thread(self, thread: str) -> ThreadInfo:
         self.require("read", "operate")
@@ -112,6 +164,11 @@ class Access:
         events = await self._runtime.timeline(thread, principal=owner, after=after, limit=limit)
         return events if self.caller.is_staff else list(map(public_event, events))
 
+    async def turns(self, thread: str, *, before: int | None = None, limit: int = 20) -> list[TurnRecord]:
+        owner = (await self.thread(thread)).principal
+        turns = await self._runtime.turns(thread, principal=owner, before=before, limit=limit)
+        return turns if self.caller.is_staff else list(map(public_turn, turns))
+
     async def messages(self, thread: str, as_seen_by: str | None = None) -> list[Message]:
         if as_seen_by is not None:
             self.require("operate")
@@ -128,6 +185,19 @@ class Access:
         waits = await self._runtime.waits(tenant=tenant, principal=who, after=after, limit=limit)
         return waits if self.caller.is_staff else list(map(public_wait, waits))
 
+    async def waits_on(self, thread: str) -> list[Wait]:
+        """The open waits in a conversation of the caller's own."""
+        info = await self._after_moves(thread)
+        waits = await self.waits(subject=info.principal.subject, limit=_MOST_WAITS) if info else []
+        return [wait for wait in waits if info and wait.thread == info.id]
+
+    def tools(self) -> list[ToolView]:
+        self.require("read", "operate")
+        graph, is_staff = self._runtime.graph, self.caller.is_staff
+        names = graph.nodes if is_staff else graph.reachable(self.entry_agents)
+        tools = [tool for name in names for tool in _declared_by(graph.nodes[name])]
+        return tools if is_staff else [replace(tool, description=None) for tool in tools]
+
     # Waits
 
     def may_answer(self, wait: Wait) -> bool:
@@ -135,7 +205,7 @@ class Access:
             return wait.who == "user" and not self.caller.can.isdisjoint(("approve", "operate"))
         return self._covers(wait.principal)
 
-    async def approve(self, wait_id: str, digest: str) -> Handle[Any]:
+    async def approve(self, wait_id: str, digest: str | None) -> Handle[Any]:
         await self._check_answer(wait_id, "approve", "operate")
         return await self._runtime.approve(wait_id, by=self.caller.principal, digest=digest, wait=False)
 
@@ -166,16 +236,25 @@ class Access:
         if wait and not self.may_answer(wait):
             raise HandrailError("PERMISSION_DENIED", f"{wait_id} is for staff to answer")
 
-    async def _check_holder(self, thread: str, must_exist: bool) -> None:
-        """A caller goes on only with a holder that one of their own entry agents could have led to."""
-        graph, who = self._runtime.graph, self.caller.principal
+    async def _after_moves(self, thread: str) -> ThreadInfo | None:
+        """Where a conversation of the caller's own is now. None if they have no such thread."""
+        info, who = None, self.caller.principal
         try:
             info = await self._runtime.thread(thread, principal=who)
+            while info.moved_to:
+                info = await self._runtime.thread(info.moved_to, principal=who)
         except HandrailError as error:
-            if must_exist or error.code != "NOT_FOUND":
+            if error.code != "NOT_FOUND":
                 raise
-            return
-        if info.holder in graph.nodes and info.holder not in graph.reachable(self.entry_agents):
+        return info
+
+    async def _check_thread(self, thread: str, goes_to_holder: bool, may_create: bool) -> None:
+        """A caller goes on only with a holder that one of their own entry agents could have led to."""
+        graph, info = self._runtime.graph, await self._after_moves(thread)
+        if info is None:
+            if not may_create or thread.startswith(CHANNEL_THREADS):
+                raise _no_such("thread", thread)
+        elif goes_to_holder and info.holder in graph.nodes and info.holder not in graph.reachable(self.entry_agents):
             raise HandrailError("PERMISSION_DENIED", f"thread {thread} is held by an agent that you may not talk to")
 
     async def _owner_of(self, run: str) -> Principal:
@@ -198,6 +277,18 @@ class Access:
 
     def _shown(self, result: Result[Any]) -> Result[Any]:
         return result if self.caller.is_staff else public_result(result)
+
+
+def _declared_by(node: Node) -> Iterator[ToolView]:
+    for name, tool in node.tools.items():
+        if isinstance(tool, Child):
+            yield ToolView(name, "child", node.name, f"tool:{name}", description=tool.agent.description)
+        else:
+            yield ToolView(name, "tool", node.name, f"tool:{name}", tool.effect, description=tool.description)
+    for target, edge in node.edges.items():
+        if not edge.back_only:
+            description = edge.handoff.description or edge.target.agent.description
+            yield ToolView(f"handoff.{target}", "transfer", node.name, edge.grant, None, target, description)
 
 
 def _no_such(kind: str, name: str) -> HandrailError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace as replace_fields
+from itertools import pairwise
 from typing import Any
 
 from msgspec import convert, to_builtins
@@ -11,6 +12,7 @@ from handrail.errors import Code, HandrailError
 from handrail.journal.events import Event
 from handrail.journal.values import Wait
 from handrail.messages import Message
+from handrail.runtime.latest import TurnRecord
 from handrail.runtime.result import Result, Usage
 
 # A run's own message may quote a packet, a guard's reason or a provider.
@@ -64,13 +66,22 @@ def public_wait(wait: Wait) -> Wait:
 def public_result(result: Result[Any]) -> Result[Any]:
     error = result.error and HandrailError(result.error.code, PLAIN_WORDS[result.error.code])
     waiting, messages = list(map(public_wait, result.waiting)), public_messages(result.messages)
-    return replace_fields(result, error=error, waiting=waiting, messages=messages, usage=Usage())
+    return replace_fields(result, error=error, waiting=waiting, messages=messages, usage=Usage(cost_micros=None))
+
+
+def public_turn(turn: TurnRecord) -> TurnRecord:
+    events = list(map(public_event, turn.events))
+    return TurnRecord(turn.place, public_result(turn.result), public_messages(turn.messages), events, [])
 
 
 def public_messages(messages: Iterable[Message]) -> list[Message]:
-    """What the user said and was told: no calls, results, packets or notes."""
+    """What the user said and was told: no calls, results, packets or notes.
+
+    Text beside a call, or that a note corrected, has passed no output guard, so it is left out too.
+    """
     return [
-        replace(message, calls=())
-        for message in messages
-        if message.role != "tool" and message.kind == "said" and (message.content or message.media)
+        message
+        for message, following in pairwise([*messages, None])
+        if message and message.role != "tool" and message.kind == "said" and not message.calls
+        if not (message.role == "assistant" and following and following.kind == "note")
     ]

@@ -57,13 +57,16 @@ class Meter:
         self._repaid_at[principal] = now + debt + 1 / rate
         self._repaid_at.move_to_end(principal)
 
-    @contextmanager
-    def stream(self, principal: Principal) -> Iterator[None]:
-        """Holds a place for one open stream, or raises 429."""
+    def check_stream(self, principal: Principal) -> None:
         if self._streams[principal] >= (most := self._limits.max_streams_per_principal):
             raise _too_many(f"this principal already has {most:,} streams open; close one")
         if self.open_streams >= (most := self._limits.max_streams):
             raise _too_many(f"this host already has {most:,} streams open; try again shortly")
+
+    @contextmanager
+    def stream(self, principal: Principal) -> Iterator[None]:
+        """Holds a place for one open stream, or raises 429."""
+        self.check_stream(principal)
         self._streams[principal] += 1
         self.open_streams += 1
         try:

@@ -6,6 +6,8 @@ from contextlib import aclosing
 from typing import Any
 
 from msgspec import json
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -24,7 +26,10 @@ def frame(data: Any, *, id: int | None = None) -> bytes:
 
 
 class EventStream(Response):
-    """Sends `frames` until they end, the reader leaves or the host winds down. Past the limits it is 429."""
+    """Sends `frames` until they end, the reader leaves or the host winds down. Past the limits it is 429.
+
+    Given the `request`, it also ends at the first heartbeat after the caller's credentials have lapsed.
+    """
 
     media_type = "text/event-stream"
 
@@ -34,12 +39,15 @@ class EventStream(Response):
         principal: Principal,
         frames: AsyncGenerator[bytes, None],
         headers: Mapping[str, str] | None = None,
+        *,
+        request: Request | None = None,
     ) -> None:
         self.status_code, self.background = 200, None
         self.init_headers({**_HEADERS, **(headers or {})})
         self._host = host
         self._principal = principal
         self._frames = frames
+        self._request = request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._host.meter.stream(self._principal):
@@ -49,6 +57,8 @@ class EventStream(Response):
             try:
                 tasks = (pump, departure)
                 while not (await asyncio.wait(tasks, timeout=HEARTBEAT_SECONDS, return_when="FIRST_COMPLETED"))[0]:
+                    if not await self._is_still_allowed():
+                        break
                     await _write(send, b": still here\n\n")
             finally:
                 self._host.streams.discard(pump)
@@ -58,11 +68,19 @@ class EventStream(Response):
                 pump.result()
             await send({"type": "http.response.body", "body": b""})
 
+    async def _is_still_allowed(self) -> bool:
+        try:
+            return self._request is None or await self._host.identify(self._request) is not None
+        except (HandrailError, HTTPException):
+            return False
+
     async def _pump(self, send: Send) -> None:
         try:
             async with aclosing(self._frames) as frames:
                 async for each in frames:
                     await _write(send, each)
+                    # Sending yields only to a full socket, and a long replay must not keep others waiting.
+                    await asyncio.sleep(0)
         except HandrailError as error:
             # The status has been sent. A reader that reconnects is told what is wrong.
             log.warning("a stream ended early: %s", error)

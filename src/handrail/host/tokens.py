@@ -72,11 +72,17 @@ class Tokens:
     async def verify(self, secret: str) -> Caller | None:
         """None if the token is unknown, revoked or expired."""
         hashed = _hash(secret)
-        document = await self._store.document(_KIND, hashed[:_ID_DIGITS])
-        if document is None:
-            return None
-        token = _decode(document.body)
-        return token.caller if hmac.compare_digest(token.hash, hashed) and not token.is_expired else None
+        token = await self._current(hashed[:_ID_DIGITS])
+        return token.caller if token and hmac.compare_digest(token.hash, hashed) else None
+
+    async def caller_of(self, token_id: str) -> Caller | None:
+        """For a session that began with a token and must end with it. An id is no secret, and proves nothing."""
+        token = await self._current(token_id)
+        return token.caller if token else None
+
+    @staticmethod
+    def id_of(secret: str) -> str:
+        return _hash(secret)[:_ID_DIGITS]
 
     async def list(self, tenant: str | None = None) -> AsyncIterator[Token]:
         async for document in every_document(self._store, _KIND, tenant):
@@ -84,10 +90,15 @@ class Tokens:
 
     async def revoke(self, token: str) -> bool:
         """Takes a token or its id, and says whether there was one."""
-        key = _hash(token)[:_ID_DIGITS] if token.startswith("hr_") else token
+        key = self.id_of(token) if token.startswith("hr_") else token
         check_identifier("a token's id", key)
         document = await self._store.document(_KIND, key)
         return document is not None and await self._store.swap_document(document, None)
+
+    async def _current(self, token_id: str) -> Token | None:
+        document = await self._store.document(_KIND, token_id)
+        token = _decode(document.body) if document else None
+        return token if token and not token.is_expired else None
 
 
 def _hash(secret: str) -> str:

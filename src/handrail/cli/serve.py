@@ -1,0 +1,80 @@
+"""`handrail serve`: a runtime on the network."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from handrail.cli.common import RuntimeArgument, echo, load_runtime, note
+from handrail.errors import invalid_config
+
+if TYPE_CHECKING:
+    from handrail import Runtime
+
+LOOPBACK = "127.0.0.1"
+
+
+def _named(help: str) -> Any:
+    return typer.Option(metavar="MODULE:NAME", help=help)
+
+
+def serve(
+    runtime: RuntimeArgument,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
+    channel: Annotated[list[str] | None, _named("A Slack or Webhook channel. May be repeated.")] = None,
+    authenticate: Annotated[str | None, _named("Your own function from a request to a Caller.")] = None,
+    limits: Annotated[str | None, _named("A HostLimits.")] = None,
+    a2a: Annotated[
+        list[str] | None,
+        typer.Option("--a2a", metavar="AGENT", help="Publish this entry agent over A2A. May be repeated."),
+    ] = None,
+    enqueue: Annotated[bool, typer.Option("--enqueue", help="Leave every turn to `handrail worker`.")] = False,
+    console: Annotated[bool, typer.Option(help="Serve the console at /.")] = True,
+) -> None:
+    """Serve the HTTP API, the console and any channels."""
+    from handrail.host import create_app, server
+
+    loaded = load_runtime(runtime)
+    if enqueue:
+        loaded.use_workers()
+    app = create_app(
+        loaded,
+        authenticate=_load(authenticate) if authenticate else None,
+        limits=_load(limits) if limits else None,
+        channels=[_load(name) for name in channel or ()],
+        routers=[_published(loaded, name) for name in a2a or ()],
+        console=console,
+    )
+
+    async def announce(url: str) -> None:
+        note(f"Serving {runtime} at {url}. Press Ctrl-C to stop.")
+
+    server.run(app, host, port, announce)
+
+
+def serve_demo(runtime: "Runtime", port: int) -> None:
+    """Serves the demo on loopback, and prints a link that signs in to its console."""
+    from handrail.host import Caller, create_app, server
+    from handrail.host.console import sign_in_link
+
+    async def announce(url: str) -> None:
+        link = await sign_in_link(runtime, url, customer=Caller("customer", ["submit", "read", "approve"]))
+        echo(f"Open the console: {link}")
+        note("Press Ctrl-C to stop.")
+
+    server.run(create_app(runtime), LOOPBACK, port, announce)
+
+
+def _published(runtime: "Runtime", agent: str) -> Any:
+    from handrail.integrations.a2a import publish
+
+    return publish(runtime, agent)
+
+
+def _load(target: str) -> Any:
+    from uvicorn.importer import ImportFromStringError, import_from_string
+
+    try:
+        return import_from_string(target)
+    except ImportFromStringError as error:
+        raise invalid_config(str(error)) from None

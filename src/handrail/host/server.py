@@ -1,0 +1,86 @@
+"""Runs an app on uvicorn until it is told to stop."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+from fastapi import FastAPI
+
+from handrail.errors import invalid_config
+from handrail.host.app import serving
+
+# How long a request may take to finish at shutdown. The runs themselves are always waited for.
+_GRACE_SECONDS = 10
+_BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn waits for open responses, and a stream may stay open for days.
+        self.config.app.state.host.wind_down()  # type: ignore[union-attr]
+        await super().shutdown(sockets)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn's own raises the signal again as it stops, which would end the process before the runs drain.
+        yield
+
+
+def run(app: FastAPI, address: str, port: int, on_start: Callable[[str], Awaitable[None]]) -> None:
+    """Serves until SIGINT or SIGTERM, then drains. A second signal waits only for the writes in flight."""
+    # An access log would record sign-in links.
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    _allow_many_connections()
+    loop = asyncio.Runner(loop_factory=config.get_loop_factory())
+    with _listening(address, port) as listener, loop, suppress(asyncio.CancelledError):
+        loop.run(_serve(app, _Server(config), listener, on_start))
+
+
+async def _serve(
+    app: FastAPI, server: _Server, listener: socket.socket, on_start: Callable[[str], Awaitable[None]]
+) -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def stop() -> None:
+        if server.should_exit and task:
+            task.cancel()
+        server.should_exit = True
+
+    for number in uvicorn.server.HANDLED_SIGNALS:
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
+    async with serving(app):
+        address, port = listener.getsockname()[:2]
+        await on_start(f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
+        await server.serve([listener])
+
+
+def _listening(address: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "there is no such address"
+        raise invalid_config(f"cannot listen on {address} port {port}: {reason}; choose another") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is far below `max_streams`."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
