@@ -7,6 +7,8 @@ from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from handrail.authority.drawing import edge_terms, tool_terms
+
 # Of a tool's arguments or result in a timeline. A call that waits for approval is never cut short.
 _SHOWN_CHARACTERS = 20_000
 _ONE_LINE = 72
@@ -49,7 +51,7 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.globals["address"] = address
+templates.globals |= {"address": address, "edge_terms": edge_terms, "tool_terms": tool_terms}
 templates.filters |= {
     "money": money,
     "exact": exact,

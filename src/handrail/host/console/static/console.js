@@ -47,18 +47,21 @@ function morph(old, fresh) {
   }
   const byId = new Map([...old.children].map((child) => [child.id, child]));
   let place = old.firstChild;
+  const dropOne = () => {
+    const extra = place;
+    place = place.nextSibling;
+    if (!extra.inert) extra.remove();
+  };
   for (const child of [...fresh.childNodes]) {
-    while (place?.inert) place = place.nextSibling;
-    const match = child.id ? byId.get(child.id) : place?.nodeName === child.nodeName && !place.id && place;
+    // Moving a node would take the focus from it, so what stands in its way goes instead.
+    const known = child.id && byId.get(child.id);
+    while (place?.inert || (known && place && !place.id)) dropOne();
+    const match = child.id ? known : place?.nodeName === child.nodeName && !place.id && place;
     if (match) morph(match, child);
     if (match && match === place) place = place.nextSibling;
     else old.insertBefore(match || child, place);
   }
-  while (place) {
-    const extra = place;
-    place = place.nextSibling;
-    if (!extra.inert) extra.remove();
-  }
+  while (place) dropOne();
 }
 
 const distanceToEnd = () => ($("[data-follow]")?.parentNode.getBoundingClientRect().bottom ?? 0) - innerHeight;
