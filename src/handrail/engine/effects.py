@@ -2,9 +2,11 @@
 
 import asyncio
 import contextvars
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
@@ -23,9 +25,12 @@ from handrail.messages import Media, media_bytes, storable, text_bytes
 MAX_ATTEMPTS = 3
 _RETRY_PAUSE_SECONDS = 0.1
 
-# Threads start only as they are needed. The event loop's own pool has a handful, and a call that queued for
-# one would spend its timeout there.
-_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="handrail-tool")
+
+@cache
+def _threads_of(pid: int) -> ThreadPoolExecutor:
+    """The event loop's own pool has a handful of threads, and a call that queued for one would spend its timeout
+    there. A forked process needs a pool of its own, since its parent's idle threads do not come with it."""
+    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="handrail-tool")
 
 
 class _Failed(Exception):
@@ -60,9 +65,9 @@ async def settle_uncertain(x: Execution, tool: Tool, call: Call, is_granted: boo
         if answer.verdict == "done":
             return e.Finished(call.call.id, answer.text or "Done.", is_json=answer.is_json)
         return e.Finished(call.call.id, "The call was interrupted. A person checked: nothing happened.", True)
-    while (
-        is_granted and call.attempts < MAX_ATTEMPTS and _is_over(x) and time.time() < call.write_at + tool.retry_seconds
-    ):
+    # The window alone would not do: on a clock that is behind the first attempt's, even an empty one is open.
+    may_retry, retry_until = is_granted and tool.idempotent, call.write_at + tool.retry_seconds
+    while may_retry and call.attempts < MAX_ATTEMPTS and _is_over(x) and time.time() < retry_until:
         await asyncio.sleep(_RETRY_PAUSE_SECONDS * call.attempts)
         try:
             result = await _attempt(x, tool, call, parse_arguments(tool, call))
@@ -145,7 +150,7 @@ async def _invoke(
 
 
 async def _in_a_thread(x: Execution, tool: Tool, function: Callable[[], Any]) -> Any:
-    attempt = _threads.submit(contextvars.copy_context().run, function)
+    attempt = _threads_of(os.getpid()).submit(contextvars.copy_context().run, function)
     try:
         value = await asyncio.wrap_future(attempt)
     finally:

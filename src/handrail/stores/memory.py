@@ -116,7 +116,7 @@ class MemoryStore:
         return sorted((run for line in lines for run in line.values()), key=lambda run: run.id)[:limit]
 
     async def disown(self, run_id: str) -> None:
-        if run := self._runs.get(run_id):
+        if (run := self._runs.get(run_id)) and run.owner == self.owner:
             self._put_run(replace(run, owner=None), True)
 
     async def request_cancel(self, run_id: str) -> None:
@@ -162,11 +162,7 @@ class MemoryStore:
 
     async def remove(self, doomed: Doomed) -> int:
         who = doomed.principal and (doomed.principal.tenant, doomed.principal.subject)
-        threads = {t.id for t in self._threads.values() if self._is_doomed(t, doomed)}
-        if not who:
-            unfinished = (run for run in self._runs.values() if run.status in ("queued", "running", "waiting"))
-            threads -= {name for run in unfinished for name in (run.origin, run.thread)}
-            threads -= {wait.thread for wait in self._waits.values()}
+        threads = {t.id for t in self._threads.values() if (t.tenant, t.subject) == who} if who else self._idle(doomed)
         for run in [r for r in self._runs.values() if {r.origin, r.thread} & threads or (r.tenant, r.subject) == who]:
             self._finish(self._runs.pop(run.id))
         for thread in threads:
@@ -178,10 +174,21 @@ class MemoryStore:
         }
         return len(threads)
 
-    def _is_doomed(self, thread: ThreadRecord, doomed: Doomed) -> bool:
-        if doomed.principal:
-            return (thread.tenant, thread.subject) == (doomed.principal.tenant, doomed.principal.subject)
-        return thread.id == doomed.thread if doomed.before is None else thread.updated_at < doomed.before
+    def _idle(self, doomed: Doomed) -> set[str]:
+        """The rules, and their reasons, are those of `removal`."""
+        busy = {wait.thread for wait in self._waits.values()}
+        runs = [
+            run
+            for run in self._runs.values()
+            if run.status in ("queued", "running", "waiting")
+            or (run.status in ("failed", "cancelled") and run.thread in busy)
+        ]
+        busy.update(name for run in runs for name in (run.origin, run.thread))
+        threads = self._threads.values()
+        if doomed.before is None:
+            return {t.id for t in threads if t.id == doomed.thread and (doomed.even_if_unfinished or t.id not in busy)}
+        in_use = {t.root for t in threads if t.updated_at >= doomed.before or t.id in busy}
+        return {t.id for t in threads if t.root not in in_use}
 
     async def close(self) -> None:
         return

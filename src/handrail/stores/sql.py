@@ -1,12 +1,14 @@
 """The store's logic in SQL that SQLite and PostgreSQL both speak. A subclass supplies the connection."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import json
+from msgspec import DecodeError, json
 from msgspec.structs import astuple
 
+from handrail.errors import HandrailError
 from handrail.journal.values import Wait
 from handrail.stores.protocol import Commit, Document, Doomed, Key, Page, Row, RunRecord, Stale, ThreadRecord
 from handrail.stores.removal import removal
@@ -39,7 +41,7 @@ _NEW_DOCUMENT = f"INSERT INTO documents ({_DOCUMENT}) VALUES (?, ?, ?, ?, ?, ?) 
 _SET_BUDGET = "INSERT INTO budgets VALUES (?, 0, ?) ON CONFLICT (name) DO UPDATE SET max_micros = excluded.max_micros"
 _CHARGE = "UPDATE budgets SET spent_micros = spent_micros + ? WHERE name = ?"
 
-_wait = json.Decoder(Wait).decode
+_decode_wait = json.Decoder(Wait).decode
 
 
 class SQLStore(ABC):
@@ -144,16 +146,16 @@ class SQLStore(ABC):
         return Key(*found[0]) if found else None
 
     async def wait(self, wait_id: str) -> Wait | None:
-        found = await self._query("SELECT body FROM waits WHERE id = ?", (wait_id,))
-        return _wait(found[0][0]) if found else None
+        found = await self._query("SELECT id, thread, body FROM waits WHERE id = ?", (wait_id,))
+        return _wait(*found[0]) if found else None
 
     async def waits(self, page: Page) -> list[Wait]:
         where, parameters = _paged(page, "id > ?")
-        found = await self._query(f"SELECT body FROM waits WHERE {where} ORDER BY id LIMIT ?", parameters)
-        return [_wait(body) for (body,) in found]
+        sql = f"SELECT id, thread, body FROM waits WHERE {where} ORDER BY id LIMIT ?"
+        return _readable_waits(await self._query(sql, parameters))
 
     async def expired_waits(self, now: float) -> list[Wait]:
-        return [_wait(body) for (body,) in await self._query("SELECT body FROM waits WHERE expires_at <= ?", (now,))]
+        return _readable_waits(await self._query("SELECT id, thread, body FROM waits WHERE expires_at <= ?", (now,)))
 
     async def budget(self, name: str) -> tuple[int, int] | None:
         found = await self._query("SELECT spent_micros, max_micros FROM budgets WHERE name = ?", (name,))
@@ -182,6 +184,25 @@ class SQLStore(ABC):
         return await self._remove(
             [(sql, values, False) for sql, values in removal(doomed)], "SELECT count(*) FROM doomed", doomed
         )
+
+
+def _wait(name: str, thread: str, body: bytes) -> Wait:
+    try:
+        return _decode_wait(body)
+    except (DecodeError, ValueError, HandrailError) as error:
+        message = f"thread {thread}: the record of wait {name} is damaged; restore it, or cancel its run"
+        raise HandrailError("STORAGE_UNAVAILABLE", message) from error
+
+
+def _readable_waits(rows: list[tuple[Any, ...]]) -> list[Wait]:
+    """One thread's damage must not hide every other thread's waits."""
+    waits = []
+    for row in rows:
+        try:
+            waits.append(_wait(*row))
+        except HandrailError as error:
+            logging.getLogger("handrail").error("%s", error.message)
+    return waits
 
 
 def _run_statement(run: RunRecord, step: str) -> Statement:

@@ -13,9 +13,9 @@ from typing import Any
 from msgspec import Struct
 
 from handrail.errors import HandrailError
-from handrail.stores.protocol import Stale
+from handrail.stores.protocol import Doomed, Stale
 from handrail.stores.sql import SQLStore, Statement
-from handrail.stores.sqlite_file import Presence, connect
+from handrail.stores.sqlite_file import Presence, connect, note_removal, scrub
 
 
 class _Job(Struct):
@@ -53,7 +53,7 @@ class SQLiteStore(SQLStore):
     async def _transact(self, statements: list[Statement], sync: bool) -> None:
         await self._submit(statements, sync)
 
-    async def _remove(self, statements: list[Statement], count: str) -> int:
+    async def _remove(self, statements: list[Statement], count: str, doomed: Doomed) -> int:
         return int(await self._submit(work=lambda worker: worker.remove(statements, count)))
 
     def _submit(
@@ -136,7 +136,8 @@ class _Worker(threading.Thread):
 
     def _write(self, jobs: list[_Job]) -> None:
         failure = self._guarded(self._write_together, jobs)
-        if isinstance(failure, Stale) and len(jobs) > 1:
+        # Unless the store itself is at fault, one commit is, and the others must not fail with it.
+        if failure and not isinstance(failure, HandrailError) and len(jobs) > 1:
             failure = self._guarded(self._write_each, jobs)
         for job in jobs if failure else ():
             job.outcome = failure
@@ -157,34 +158,33 @@ class _Worker(threading.Thread):
         db = self._begin(jobs)
         for job in jobs:
             db.execute("SAVEPOINT job")
-            for sql, parameters, must_change in job.statements or ():
-                if db.execute(sql, parameters).rowcount != 1 and must_change:
-                    db.execute("ROLLBACK TO job")
-                    job.outcome = Stale()
-                    break
+            try:
+                for sql, parameters, must_change in job.statements or ():
+                    if db.execute(sql, parameters).rowcount != 1 and must_change:
+                        raise Stale
+            except (Stale, OverflowError, UnicodeError) as error:
+                db.execute("ROLLBACK TO job")
+                job.outcome = error
             db.execute("RELEASE job")
         db.commit()
 
     def _begin(self, jobs: list[_Job] | None) -> sqlite3.Connection:
         db = self.db
-        self.presence.announce(self.owner)
         sync = jobs is None or any(job.sync for job in jobs)
         if sync != self._syncing:
             db.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
             self._syncing = sync
         db.execute("BEGIN IMMEDIATE")
+        self.presence.announce(self.owner)
         return db
 
     def remove(self, statements: list[Statement], count: str) -> int:
         db = self._begin(None)
-        for sql, parameters, _ in statements:
-            db.execute(sql, parameters)
+        changed = [db.execute(sql, parameters).rowcount > 0 for sql, parameters, _ in statements]
+        if any(changed):
+            note_removal(db)
         db.commit()
-        # Copies of deleted rows linger in free pages, in the unused parts of live ones, and in the log.
-        # This runs even if nothing went, so that a removal that was cut short can be completed by repeating it.
-        db.execute("VACUUM")
-        if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-            raise sqlite3.OperationalError("a reader keeps removed content in its log; try again")
+        scrub(db)
         return int(db.execute(count).fetchone()[0])
 
 
