@@ -48,7 +48,7 @@ def approve(
 
     async def answer(runtime: Runtime, who: Principal, shown: Wait | None) -> Handle[Any]:
         is_asked = shown and shown.kind in ("approval", "escalation") and is_terminal() and not (yes or digest or json)
-        if is_asked and (ask("Approve this call? [y/N] ") or "").strip().lower() not in ("y", "yes"):
+        if is_asked and (await ask(runtime, "Approve this call? [y/N] ") or "").strip().lower() not in ("y", "yes"):
             note("Not approved. The wait stays open.")
             raise typer.Exit(1)
         seen = shown.digest if shown and digest is None else digest

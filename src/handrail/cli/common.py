@@ -152,11 +152,18 @@ def is_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def ask(prompt: str) -> str | None:
+async def read_input(runtime: Runtime, read: Callable[[], T]) -> T:
+    """Reads on this thread, which alone gets Ctrl-C, and so stops the event loop for as long as a person takes."""
+    if runtime.store.has_workers:
+        await runtime.close()  # Its heartbeat would stop too, and others would take its next run for a dead one.
+    with on_interrupt(signal.default_int_handler):
+        return read()
+
+
+async def ask(runtime: Runtime, prompt: str) -> str | None:
     """A line typed at the terminal, or None for Ctrl-D or Ctrl-C."""
     try:
-        with on_interrupt(signal.default_int_handler):
-            return input(prompt)
+        return await read_input(runtime, lambda: input(prompt))
     except (EOFError, KeyboardInterrupt):
         echo()
         return None

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from handrail import Handle, HandrailError, Principal, Result, Runtime, Wait
-from handrail.cli.common import ask, echo, is_terminal, login_name, on_interrupt, report
+from handrail.cli.common import ask, echo, is_terminal, login_name, on_interrupt, read_input, report
 from handrail.cli.narration import Narrator, aside, counted, dollars, print_error, print_wait, speak
 
 _HELP = """\
@@ -48,7 +48,7 @@ class Conversation:
     async def at_terminal(self) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` editing and history)
-        while (line := ask(self.question if self.pending else "you> ")) is not None:
+        while (line := await ask(self.runtime, self.question if self.pending else "you> ")) is not None:
             try:
                 if not await self.take(line, is_typed=True):
                     return
@@ -57,18 +57,13 @@ class Conversation:
 
     async def play(self, lines: Iterator[str]) -> None:
         """Takes lines that nobody is typing, so it shows each one."""
-        while True:
-            with on_interrupt(signal.default_int_handler):
-                line = next(lines, None)
-            if line is None:
+        while (line := await read_input(self.runtime, lambda: next(lines, None))) is not None:
+            if self.pending and self._expanded(line).startswith("/"):
+                echo(self.question + line)
+            else:
+                speak("you", line)
+            if not await self.take(line):
                 return
-            if line.strip():
-                if self.pending and self._expanded(line).startswith("/"):
-                    echo(self.question + line.strip())
-                else:
-                    speak("you", line)
-                if not await self.take(line):
-                    return
 
     async def take(self, line: str, is_typed: bool = False) -> bool:
         """Acts on a line. False means that it asked to leave."""
@@ -147,8 +142,10 @@ class Conversation:
 
 
 def piped_lines() -> Iterator[str]:
+    """The lines of standard input that are not blank."""
     for number, line in enumerate(sys.stdin.buffer if sys.stdin else (), 1):
         try:
-            yield line.decode("utf-8-sig")
+            if text := line.decode("utf-8-sig").strip():
+                yield text
         except UnicodeDecodeError:
             raise HandrailError("INVALID_INPUT", f"line {number} of the input is not UTF-8; save it as UTF-8") from None

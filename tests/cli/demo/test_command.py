@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.cli.terminal import Terminal
+from tests.models.servers import KEY, StrictServer
+from tests.models.wire import Answer
 
 HANDRAIL = [sys.executable, "-m", "handrail.cli"]
 
@@ -73,3 +75,16 @@ def test_keep_writes_over_nothing_of_the_users():
 def test_a_wrong_model_option_is_one_plain_message():
     assert "needs --model" in handrail("demo", "--base-url", "http://127.0.0.1/v1", exits=1)
     assert "base_url= is an address" in handrail("demo", "--model", "m", "--base-url", "nonsense", exits=1)
+
+
+def test_a_model_on_a_server_is_used_through_the_crash(monkeypatch):
+    monkeypatch.setenv("HANDRAIL_API_KEY", KEY)
+    with StrictServer() as server:
+        calls = [("handoff", {"agent": "billing"}), ("refund", {"order_id": 1001})]
+        server.script(*(Answer(calls=[each]) for each in calls), Answer("It is on its way back."))
+        options = ["--model", "small", "--base-url", server.url, "--context-window", "4096", "--keep", "kept"]
+        shown = handrail("demo", *options, input="Twice!\nk\n")
+    assert "killed process" in shown and "billing> It is on its way back." in shown and "keyword" not in shown
+    assert (refunds(), server.refusals, len(server.requests)) == ([(1001, 3900)], [], 3)
+    assert server.requests[0].headers["authorization"] == f"Bearer {KEY}"
+    assert KEY not in shown + Path("kept/desk.py").read_text()

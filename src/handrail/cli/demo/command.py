@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from handrail import HandrailError
-from handrail.cli.common import echo, is_terminal, on_interrupt, run_in
+from handrail.cli.common import echo, is_terminal, on_interrupt, read_input, run_in
 from handrail.cli.conversation import piped_lines
 
 if TYPE_CHECKING:
@@ -88,8 +88,8 @@ async def _converse(tour: "Tour", sample: bool) -> None:
     if is_terminal() and not sample:
         echo('Try "I was charged twice" or "Where are my headphones?". Ctrl-D leaves.\n')
         return await tour.at_terminal()
-    lines = (line for line in piped_lines() if line.strip())
-    first = next(lines, None) if not sample and _has_input() else None
+    lines = piped_lines()
+    first = None if sample else await read_input(tour.runtime, lambda: next(lines, None) if _has_input() else None)
     echo("" if first else "Here is a sample conversation. Run the demo at a terminal to write your own.\n")
     await (tour.play(chain([first], lines)) if first else tour.play_sample())
     if tour.has_failed:
