@@ -88,7 +88,8 @@ async def _with_age():
     desk = Desk(CONTRACT, cited=("identify", "lookup_customer"))
 
     async def aged(turns):
-        assert await desk.turn(thread := c.new_id(), FIRST_MESSAGE) == "You are Ada."
+        thread = c.new_id()
+        assert await desk.turn(thread, FIRST_MESSAGE) == "You are Ada."
         for _ in range(turns - 1):
             await c.checked(desk, thread)
         return thread

@@ -6,6 +6,7 @@ import re
 from collections import deque
 from urllib.parse import quote
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -93,3 +94,20 @@ def test_a_redacted_string_appears_nowhere_in_what_later_agents_are_sent(middle,
         # Ids and positions are numbers too, and may hold these digits by chance.
         sent = re.sub(r"(run|thread)_\w+|at=\d+", "", sent)
         assert HEAD not in sent and TAIL not in sent, request.agent
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        (r'Got {"a": "x\nné \"q\" y\n"}', r'Got {"a": "x\n[redacted] y\n"}'),
+        (r'Got "\tn\u00e9 \"q\"\t" twice: né "q"', r'Got "\t[redacted]\t" twice: [redacted]'),
+        ("/a%2Fn%C3%A9%20%22q%22&b=%20", "/a%2F[redacted]&b=%20"),
+    ],
+)
+async def test_only_the_escaped_match_is_taken_out_of_a_text(text, shown):
+    model = Script()
+    model.steps.append(handoff_to("target"))
+    edge = Handoff(Agent("target", model=model), history=redact('né "q"'))
+    async with Runtime([Agent("source", model=model, handoffs=[edge])], store=":memory:") as runtime:
+        await runtime.run("source", text)
+    assert model.requests[-1].messages[0].content == shown

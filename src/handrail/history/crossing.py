@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from handrail.definitions.filters import LastTurns, Redact, WithoutTools
 from handrail.history.exchange import Exchange, map_text
-from handrail.history.redaction import Redactions, redacted
+from handrail.history.redaction import Memo, Redactions, all_redacted, redacted
 from handrail.history.reference import as_reference, from_turn, without_calls
 from handrail.messages import TURN_SPAN, Message, ToolCall, storable
 
@@ -53,13 +53,15 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
         first = (turn - self.steps[0].count + 1) * TURN_SPAN
         return min(first, latest) if latest else first
 
-    def apply(self, messages: list[Message], start: int, turn: int, latest: int) -> list[Message]:
+    def apply(
+        self, messages: list[Message], start: int, turn: int, latest: int, memo: Memo | None = None
+    ) -> list[Message]:
         """What crosses of a view's messages from `start` on. The user's message at `latest` always does."""
         if self.steps == NOTHING:
             said = _find_said(messages, latest)
             messages = [said] if said else []
         elif self.steps:
-            messages = self._filtered(messages, start, turn, latest)
+            messages = self._filtered(messages, start, turn, latest, {} if memo is None else memo)
         if self.replaced or self.emptied_call:
             messages = [self._as_guarded(message) for message in messages]
         if not self.media:
@@ -71,10 +73,10 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
         reference = [as_reference(rest, latest - 1 if said else rest[-1].at)] if rest else []
         return [*reference, said] if said else reference
 
-    def _filtered(self, messages: list[Message], start: int, turn: int, latest: int) -> list[Message]:
+    def _filtered(self, messages: list[Message], start: int, turn: int, latest: int, memo: Memo) -> list[Message]:
         said = _find_said(messages, latest)
         for step in self.steps:
-            messages = apply_step(step, messages, start, turn)
+            messages = _apply_step(step, messages, start, turn, memo)
             said = _find_said(messages, latest) or said  # What one filter took out of it, the next cannot put back.
         if said and not _find_said(messages, latest):
             messages = list(messages)
@@ -87,7 +89,7 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
         return without_arguments(message, self.emptied_call)
 
 
-def apply_step(step: Step, messages: list[Message], start: int, turn: int) -> list[Message]:
+def _apply_step(step: Step, messages: list[Message], start: int, turn: int, memo: Memo) -> list[Message]:
     match step:
         case LastTurns(count):
             first = turn - count + 1
@@ -99,7 +101,7 @@ def apply_step(step: Step, messages: list[Message], start: int, turn: int) -> li
             earlier = [replace(each, calls=()) if each.calls else each for each in spoken]
             return _trimmed(earlier + messages[split:], without_calls)
         case Redact():
-            return [redacted(message, (step,)) for message in messages]
+            return all_redacted(messages, step, memo)
         case Selected(kept, written):
             chosen = [
                 message

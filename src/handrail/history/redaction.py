@@ -2,8 +2,9 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,11 +16,14 @@ from handrail.history.credentials import REDACTED, is_secret_name, redact_creden
 from handrail.messages import Media, Message, ToolCall
 
 Redactions = tuple[Redact, ...]
+# Messages already redacted, so that an edge that is crossed at every turn searches only what is new.
+Memo = dict[Redact, dict[Message, Message]]
 _Span = tuple[int, int]
 
 # JSON within JSON within reference material is three layers.
 _MAX_LAYERS = 6
 _ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})++|\\["'\\/bfnrt]|&lt;|(?:%[0-9a-fA-F]{2})++""")
+_SINGLE_ESCAPES = {"&lt;": "<"} | {f"\\{a}": b for a, b in zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True)}
 _TEXT_TYPE = re.compile(r"text/|application/(?:.*\+)?(?:json|xml|yaml)\b")
 
 
@@ -30,6 +34,11 @@ def merged(held: Redactions, added: Redactions) -> Redactions:
 def redacted(message: Message, redactions: Redactions) -> Message:
     """The same object if it holds nothing to hide."""
     return _redactor(redactions).message(message) if redactions else message
+
+
+def all_redacted(messages: Iterable[Message], redaction: Redact, memo: Memo) -> list[Message]:
+    done, redact = memo.setdefault(redaction, {}), _redactor((redaction,)).message
+    return [done.get(message) or done.setdefault(message, redact(message)) for message in messages]
 
 
 def redacted_text(text: str, redactions: Redactions) -> str:
@@ -100,8 +109,8 @@ class _Redactor:
     def _spans(self, text: str, layers: int) -> list[_Span]:
         spans = [found.span() for pattern in self._patterns for found in pattern.finditer(text) if found[0]]
         if self._patterns and layers and _ESCAPE.search(text):
-            unescaped = _Unescaped(text)
-            spans += map(unescaped.source_of, self._spans(unescaped.text, layers - 1))
+            deeper = self._spans(_ESCAPE.sub(_unescape, text), layers - 1)
+            spans += map(_Escapes(text).source_of, deeper) if deeper else ()
         return spans
 
 
@@ -116,43 +125,29 @@ def _is_hidden(text: str, span: _Span, after_values: bool) -> bool:
     return text.find(REDACTED, max(end - len(REDACTED), 0), start + len(REDACTED)) >= 0
 
 
-class _Unescaped:
-    """A text with one layer of escapes undone, and the way back to positions in the original."""
+class _Escapes:
+    """Leads from positions in a text's unescaped form back to the text."""
 
     def __init__(self, source: str) -> None:
-        self._pieces = list(_pieces(source))
-        self.text = "".join(piece for piece, _ in self._pieces)
-        self._starts = [0]
-        for piece, _ in self._pieces[:-1]:
-            self._starts.append(self._starts[-1] + len(piece))
+        # For each escape: where its characters start and end once unescaped, and where it does in the source.
+        self._places = [(0, 0, 0, 0)]
+        for found in _ESCAPE.finditer(source):
+            _, end, _, source_end = self._places[-1]
+            start = end + found.start() - source_end
+            self._places.append((start, start + len(_unescape(found)), *found.span()))
 
     def source_of(self, span: _Span) -> _Span:
         return self._source_of_character(span[0])[0], self._source_of_character(span[1] - 1)[1]
 
     def _source_of_character(self, index: int) -> _Span:
-        number = bisect_right(self._starts, index) - 1
-        piece, (start, end) = self._pieces[number]
-        if len(piece) != end - start:
-            return start, end
-        start += index - self._starts[number]
-        return start, start + 1
+        _, end, source_start, source_end = self._places[bisect_right(self._places, index, key=itemgetter(0)) - 1]
+        return (source_start, source_end) if index < end else (source_end + index - end, source_end + index - end + 1)
 
 
-def _pieces(source: str) -> Iterator[tuple[str, _Span]]:
-    copied = 0
-    for found in _ESCAPE.finditer(source):
-        yield source[copied : found.start()], (copied, found.start())
-        yield _unescape(found[0]), found.span()
-        copied = found.end()
-    yield source[copied:], (copied, len(source))
-
-
-def _unescape(escape: str) -> str:
+def _unescape(found: re.Match[str]) -> str:
+    escape = found[0]
+    if escape in _SINGLE_ESCAPES:
+        return _SINGLE_ESCAPES[escape]
     if escape.startswith("%"):
         return unquote(escape)
-    if escape.startswith("\\u"):
-        return bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "replace")
-    return "<" if escape == "&lt;" else escape[1].translate(_CONTROLS)
-
-
-_CONTROLS = str.maketrans("bfnrt", "\b\f\n\r\t")
+    return bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "replace")

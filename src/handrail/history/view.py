@@ -12,7 +12,7 @@ from typing import Any, overload
 from msgspec import Struct
 
 from handrail.history.crossing import Crossing, position
-from handrail.history.redaction import Redactions, merged, redacted
+from handrail.history.redaction import Memo, Redactions, merged, redacted
 from handrail.messages import TURN_SPAN, Message, message_bytes
 
 # A list that only ever grows, and how much of it counts.
@@ -67,13 +67,15 @@ class _Origin(Struct):
 
     def since(self, start: int) -> list[Message]:
         start = max(start, self.crossing.earliest(self.turn, self.latest))
-        return self.crossing.apply(self.source.since(start, self.length), start, self.turn, self.latest)
+        return self.crossing.apply(
+            self.source.since(start, self.length), start, self.turn, self.latest, self.source.memo
+        )
 
 
 class View:
     """`left_at` is the position at which its agent last stopped holding the conversation."""
 
-    __slots__ = ("_inherited", "_origin", "_own", "_own_size", "left_at", "redactions")
+    __slots__ = ("_inherited", "_origin", "_own", "_own_size", "left_at", "memo", "redactions")
 
     def __init__(self, messages: Iterable[Message] = (), redactions: Redactions = (), left_at: int = 0) -> None:
         self._origin: _Origin | None = None
@@ -82,12 +84,13 @@ class View:
         self._own_size = sum(map(message_bytes, self._own)) if self._own else 0
         self.redactions = redactions
         self.left_at = left_at
+        self.memo: Memo = {}
 
     def fork(self, crossing: Crossing, turn: int, latest: int) -> "View":
         """A new view of what crosses from this one. It goes on hiding whatever this one hides."""
         view = View((), merged(self.redactions, crossing.redactions))
         view._origin = _Origin(self, len(self._own), self._own_size, crossing, turn, latest)
-        view._inherited = None
+        view._inherited, view.memo = None, self.memo
         return view
 
     def extend(self, messages: Sequence[Message], size: int | None = None) -> None:
