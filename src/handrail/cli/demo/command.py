@@ -84,7 +84,7 @@ def demo(
 
 
 async def _converse(tour: "Tour", sample: bool) -> None:
-    echo("You have ordered a desk lamp (1001), headphones (1002) and a coffee grinder (1003).")
+    echo("Your orders: a desk lamp (1001), headphones (1002), a coffee grinder (1003).")
     if is_terminal() and not sample:
         echo('Try "I was charged twice" or "Where are my headphones?". Ctrl-D leaves.\n')
         return await tour.at_terminal()
