@@ -47,3 +47,7 @@ bench: .venv-bench/installed .venv-bench-microsoft/installed .venv-bench-adk/ins
 	$(@D)/bin/python -m pip install -q 'pip>=25.1'
 	$(@D)/bin/python -m pip install -q --group bench-$*
 	touch $@
+
+.PHONY: soak
+soak: .venv/installed
+	.venv/bin/python -m benchmarks.soak $(ARGS)
