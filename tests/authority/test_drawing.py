@@ -13,7 +13,7 @@ from handrail.cli import app
 from handrail.testing import handoff_to
 from tests.engine.desk import Shop, agent, in_memory
 
-HOSTILE = '"] --> x\n%%{init: {}}%% <img src=x> `**b**` _i_ $$x$$ #35; &lt; fa:fa-car \\N |\x1b[2J\\'
+HOSTILE = 'direction TB style a:#f00; "] --> x\n%%{init: {}}%% <img src=x> `**b**` _i_ $$x$$ #35; &lt; fa:fa-car \\N |\x1b[2J\\'
 
 
 def support():
@@ -60,7 +60,7 @@ def test_a_description_stays_text():
     (label,) = re.fullmatch(r'flowchart LR\n +n0\[\["end \(entry\)<br>(.*)"\]\]', mermaid(graph)).groups()
     label = label.replace("<br>", " ")
     assert re.fullmatch(r"([A-Za-z0-9 :]|#\d+;)*", label)
-    assert "fa:" not in label
+    assert not re.search("fa:|direction|style", label)
     assert re.sub(r"#(\d+);", lambda code: chr(int(code[1])), label).split() == words
 
     (label,) = re.fullmatch(

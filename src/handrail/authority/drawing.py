@@ -19,8 +19,10 @@ from handrail.definitions.tool import Approval, Tool
 _LINE_WIDTH = 44
 _DESCRIPTION_LENGTH = 130
 _MARK = "#d9480f"
-# Mermaid reads HTML, Markdown, entities, directives, icons and maths inside a quoted label.
-_MERMAID_ACTIVE = re.compile(r"[^\w ,.():]|(?<![^\W_])_|_(?![^\W_])|(?<=fa):|(?<=fa.):")
+# Inside a quoted label Mermaid still reads HTML, Markdown, entities, maths, icons and three of its keywords.
+_MERMAID_ACTIVE = re.compile(
+    r"[^\w ,.():]|(?<![^\W_])_|_(?![^\W_])|(?<=fa):|(?<=fa.):|d(?=irection)|s(?=tyle)|c(?=lassDef)"
+)
 
 
 class _Box(Struct, frozen=True):
