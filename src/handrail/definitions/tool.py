@@ -78,6 +78,9 @@ class Tool:
         """For how long after its first attempt a write may be tried again with the same key."""
         return _DEFAULT_RETRY_SECONDS if self.idempotent is True else self.idempotent
 
+    async def aclose(self) -> None:
+        """Frees what a subclass holds open, when a runtime closes. The tool may be used again afterwards."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*args, **kwargs)
 

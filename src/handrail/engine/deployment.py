@@ -82,7 +82,9 @@ class Deployment:
     def usable_tools(self, authority: Authority) -> list[str]:
         """The names of the tools that an agent may use, itself or through a child."""
         tools = self.graph.tools_under(self.graph.nodes[authority.agent])
-        return [name for name, tool in tools.items() if all(map(authority.bounds.permits, tool.needs))]
+        # A remote agent's way of sending needs no `tool:` grant, so that a packet neither names it nor takes it away.
+        named = {name: tool for name, tool in tools.items() if f"tool:{name}" in tool.needs}
+        return [name for name, tool in named.items() if all(map(authority.bounds.permits, tool.needs))]
 
     def acceptance(self, sender: str, receiver: str) -> Mapping[str, Callable[..., Any]]:
         """The checks that the contract between two agents puts on the receiver's stage."""

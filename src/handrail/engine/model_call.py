@@ -12,6 +12,8 @@ from handrail.journal.run import Lane
 from handrail.messages import ToolCall, storable, text_bytes
 
 MAX_CALLS_PER_RESPONSE = 1024
+# Beside a missing key, these are how a remote agent fails.
+_KEPT_CODES = ("INVALID_CONFIG", "HANDOFF_REJECTED", "PERMISSION_DENIED", "TIMEOUT")
 
 
 async def ask_model(x: Execution, lane: Lane) -> None:
@@ -90,7 +92,7 @@ def _failure(x: Execution, lane: Lane, error: Exception) -> HandrailError:
         return HandrailError(
             "INVALID_OUTPUT", f"{lane.agent} was told: {last.content} Then asking it failed. {message}"
         )
-    return HandrailError("INVALID_CONFIG" if error.code == "INVALID_CONFIG" else "MODEL_FAILED", message)
+    return HandrailError(error.code if error.code in _KEPT_CODES else "MODEL_FAILED", message, error.reason)
 
 
 def _record(x: Execution, lane: Lane, response: ModelResponse, held: bool) -> None:

@@ -44,6 +44,7 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     keys: tuple[Key, ...] = ()
     packet_key: str | None = None
     if_waiting: IfWaiting = "raise"
+    span: str | None = None
 
     @property
     def follows_moves(self) -> bool:
@@ -74,6 +75,8 @@ def opening_entries(deployment: Deployment, thread: Thread, turn: Turn) -> list[
         entries.insert(0, thread.snapshot())
     if turn.state:
         entries.append(e.Changed(turn.state))
+    if turn.span:
+        entries.append(e.Traced(turn.span))
     return entries
 
 

@@ -81,6 +81,8 @@ class Writer:
         self._waits = tuple(continues.waits) if continues else ()
 
     def add(self, entry: e.Entry, sync: bool = False) -> None:
+        if self.feed and self.feed.on_entry:
+            self.feed.on_entry(entry)
         self.thread.apply(entry)
         self._entries.append(entry)
         if sync:

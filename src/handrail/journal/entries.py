@@ -210,6 +210,12 @@ class Released(_Entry, frozen=True):
     by: str
 
 
+class Traced(_Entry, frozen=True):
+    """The W3C `traceparent` of the span that last touched the run, for whichever process goes on with it."""
+
+    span: str
+
+
 class Paused(_Entry, frozen=True):
     active_ms: int = 0
 
@@ -260,6 +266,7 @@ Entry = (
     | Heard
     | Replied
     | Released
+    | Traced
     | Paused
     | Resumed
     | Ended

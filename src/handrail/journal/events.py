@@ -8,7 +8,7 @@ from msgspec import Struct, json, to_builtins
 from handrail.errors import Reason
 from handrail.journal import entries as e
 from handrail.journal.run import CODE_CALL, Lane, Run
-from handrail.journal.values import Audit, CheckResult
+from handrail.journal.values import CheckResult
 from handrail.messages import Message
 
 
@@ -49,6 +49,16 @@ class AuditRecord(Struct):
     to_thread: str | None = None
     stage: str | None = None
     checks: dict[str, CheckResult] = {}
+
+
+def audit_record(run: Run, thread: str, entry: e.Transferred | e.Rejected, time: float) -> AuditRecord:
+    """`run` is as it stood before the entry."""
+    audit = entry.audit
+    known = (run.id, thread, time, audit.version, run.agent, audit.target, audit.filter)
+    if isinstance(entry, e.Rejected):
+        return AuditRecord(*known, "rejected", entry.reason, entry.problems, entry.then, audit.before, audit.after)
+    packet_id = entry.packet.packet_id if entry.packet else None
+    return AuditRecord(*known, "accepted", None, (), None, audit.before, audit.after, packet_id, entry.to_thread)
 
 
 _Draft = tuple[str, str, dict[str, Any]]
@@ -101,16 +111,8 @@ class Replay:
         return drafts
 
     def _record(self, run: Run, entry: e.Entry, time: float) -> None:
-        def record(audit: Audit, verdict: Literal["accepted", "rejected"], **more: Any) -> None:
-            known = (run.id, self.thread, time, audit.version, run.agent, audit.target, audit.filter, verdict)
-            self.audit.append(AuditRecord(*known, authority_before=audit.before, authority_after=audit.after, **more))
-
-        if isinstance(entry, e.Transferred):
-            record(
-                entry.audit, "accepted", packet_id=entry.packet and entry.packet.packet_id, to_thread=entry.to_thread
-            )
-        elif isinstance(entry, e.Rejected):
-            record(entry.audit, "rejected", reason=entry.reason, problems=entry.problems, then=entry.then)
+        if isinstance(entry, e.Transferred | e.Rejected):
+            self.audit.append(audit_record(run, self.thread, entry, time))
         elif isinstance(entry, e.Checked):
             for earlier in reversed(self.audit):
                 if earlier.target == run.agent and earlier.packet_id:

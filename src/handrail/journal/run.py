@@ -360,6 +360,10 @@ class Run:
         self._ask_by_code(entry.proposal)
         return None
 
+    def _traced(self, entry: e.Traced) -> Said:
+        self.progress.span = entry.span
+        return None
+
     def _paused(self, entry: e.Paused) -> Said:
         self.status, self.progress.active_ms, self.earmarked = "waiting", entry.active_ms, 0
         return None
@@ -406,6 +410,7 @@ _FOLDS: dict[type, Callable[[Run, Any], Said]] = {
     e.Heard: Run._heard,
     e.Replied: Run._replied,
     e.Released: Run._released,
+    e.Traced: Run._traced,
     e.Paused: Run._paused,
     e.Resumed: Run._resumed,
     e.Ended: Run._ended,

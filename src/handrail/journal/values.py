@@ -105,6 +105,7 @@ class Progress(Struct, omit_defaults=True):
     hook_calls: int = 0
     waits_opened: int = 0
     active_ms: int = 0
+    span: str | None = None
     to_thread: str | None = None
 
 

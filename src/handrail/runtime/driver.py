@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, Protocol
 
 from handrail.engine.deployment import Deployment
 from handrail.engine.execution import Execution, log
@@ -22,6 +22,14 @@ _CANCEL_POLL_SECONDS = 0.1
 _DISOWN_RETRY_SECONDS = 0.5
 
 
+class Tracer(Protocol):
+    def current_span(self) -> str | None:
+        """The caller's span, which goes with a turn to whichever process runs it."""
+
+    def following(self, x: Execution, resumed: bool) -> AbstractContextManager[None]:
+        """Open for as long as this process works on the run."""
+
+
 class Driver:
     """`observers` are told of each run as work on it starts, and can follow its feed."""
 
@@ -31,6 +39,7 @@ class Driver:
         self.threads = Threads(store)
         self.live: dict[str, Execution] = {}
         self.observers: list[Callable[[Execution], None]] = []
+        self.tracer: Tracer | None = None
         self.uses_workers = False
         self.stopping = False
         self._straggling: set[str] = set()
@@ -80,7 +89,8 @@ class Driver:
         if self._cancel_watch is None or self._cancel_watch.done():
             self._cancel_watch = self._chore(self._watch_for_cancels())
         try:
-            await drive(x)
+            with self.tracer.following(x, isinstance(entries[-1], e.Resumed)) if self.tracer else nullcontext():
+                await drive(x)
         except Stale:
             if x.writer.landed:
                 return

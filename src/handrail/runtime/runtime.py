@@ -5,10 +5,13 @@ from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
+from msgspec.structs import replace
+
 from handrail.definitions.agent import Agent, agent_name
 from handrail.definitions.checks import check_type
 from handrail.definitions.graph import EntryGrants, Graph
 from handrail.definitions.policy import Ceiling, Limits, Principal, check_identifier
+from handrail.definitions.tool import Tool
 from handrail.engine.deployment import Deployment
 from handrail.engine.ids import new_id
 from handrail.engine.proposals import packet_text
@@ -71,6 +74,9 @@ class Runtime(Records):
             await self.store.close()
             for model in {id(model): model for model in self.deployment.models.values()}.values():
                 await model.aclose()
+            for tool in {each for node in self.graph.nodes.values() for each in node.agent.tools}:
+                if isinstance(tool, Tool):
+                    await tool.aclose()
 
     # Turns
 
@@ -145,6 +151,7 @@ class Runtime(Records):
         input: Any,
         *,
         packet: Any,
+        target_input: Any = None,
         thread: str | None = None,
         **options: Unpack[TurnOptions],
     ) -> Handle[Any]:
@@ -152,7 +159,12 @@ class Runtime(Records):
 
         The packet's task, version and evidence are only the sender's claims.
         """
-        proposal = Proposal(checked_id(agent_name(to)), packet=packet_text(packet), claimed=True)
+        proposal = Proposal(
+            checked_id(agent_name(to)),
+            None if target_input is None else as_json(target_input, "the input"),
+            packet_text(packet),
+            claimed=True,
+        )
         return await self._handle(self._submit(True, options, thread, via, None, input, proposal))
 
     async def import_thread(
@@ -272,6 +284,8 @@ class Runtime(Records):
 
     def _submit(self, streaming: bool, options: TurnOptions, *what: Any, queued: bool = False) -> Ticket:
         turn = make_turn(self.deployment, self.store.needs_principal, options, *what)
+        if self.driver.tracer:
+            turn = replace(turn, span=self.driver.tracer.current_span())
         ticket = Ticket(streaming)
         submit = self._scheduler.enqueue if queued or self.driver.uses_workers else self._scheduler.submit
         return self.driver.spawn(ticket, submit(turn, ticket))
