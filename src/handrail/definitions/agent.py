@@ -58,6 +58,7 @@ class Agent(Generic[Output]):
             raise invalid_config(f'{owner}: model must be a "provider:name" string or a model object')
         check_type(owner, "instructions", self.instructions, str | Callable, "text or a function")
         check_type(owner, "description", self.description, str, "text")
+        check_type(owner, "must_handoff", self.must_handoff, bool, "True or False")
         check_type(owner, "settings", self.settings, Mapping | None, "a dict")
         targets = listed(owner, "handoffs", self.handoffs, Handoff | Agent | str, "agents, their names or Handoffs")
         settle(
@@ -137,6 +138,8 @@ class Handoff:
             raise invalid_config(f'{owner}: on_reject must be "repair", "escalate" or "stop", not {self.on_reject!r}')
         check_type(owner, "contract", self.contract, Contract | None, "a Contract")
         check_type(owner, "description", self.description, str | None, "text")
+        check_type(owner, "new_thread", self.new_thread, bool, "True or False")
+        check_type(owner, "media", self.media, bool, "True or False")
         check_function(owner, "when", self.when)
         check_function(owner, "on_handoff", self.on_handoff)
         check_approval(owner, self.approval)

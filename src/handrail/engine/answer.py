@@ -54,7 +54,7 @@ async def judge_answer(x: Execution, lane: Lane) -> Answer | None:
             " give them one type, or hand off with new_thread=True",
         )
     if shape and not lane.id and (failed := await stage.finish(x)):
-        x.add(e.Corrected(failed, counted=False))
+        x.add(e.Corrected(failed, counted=False, dropped=text != said))
         return None
     if lane.reply.held and not lane.id:
         await x.writer.flush()
@@ -65,7 +65,8 @@ async def judge_answer(x: Execution, lane: Lane) -> Answer | None:
 def _correct(x: Execution, lane: Lane, note: str, fault: str) -> Answer | None:
     if lane.corrections >= MAX_CORRECTIONS:
         raise HandrailError("INVALID_OUTPUT", f"after {MAX_CORRECTIONS} corrections, {lane.agent} {fault}")
-    x.add(e.Corrected(note, lane=lane.id))
+    is_guarded = bool(x.deployment.graph.nodes[lane.agent].agent.output_guards)
+    x.add(e.Corrected(note, dropped=is_guarded, lane=lane.id))
     return None
 
 

@@ -57,6 +57,7 @@ class Deployment:
         self._earlier: dict[str, Manifest] = {}
         self.holder_offer = lru_cache(maxsize=4096)(self._holder_offer)
         self.child_offer = lru_cache(maxsize=1024)(self._child_offer)
+        self.usable_tools = lru_cache(maxsize=4096)(self._usable_tools)
         self.room = lru_cache(maxsize=None)(self._room)
         self.check_priced = lru_cache(maxsize=None)(self._check_priced)
         if limits.max_cost_micros is not None:
@@ -79,7 +80,7 @@ class Deployment:
             self._earlier[fingerprint] = json.decode(document.body, type=Manifest)
         return self._earlier[fingerprint]
 
-    def usable_tools(self, authority: Authority) -> list[str]:
+    def _usable_tools(self, authority: Authority) -> list[str]:
         """The names of the tools that an agent may use, itself or through a child."""
         tools = self.graph.tools_under(self.graph.nodes[authority.agent])
         # A remote agent's way of sending needs no `tool:` grant, so that a packet neither names it nor takes it away.

@@ -1,4 +1,4 @@
-"""An agent takes up a conversation: its input guards, then `before_execution`, and only then is it the holder."""
+"""An agent takes up a conversation: it is the holder only once its input guards have passed."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,19 +25,12 @@ async def enter(x: Execution, lane: Lane) -> None:
     run = x.run
     arrival = run.arrival
     node = x.deployment.graph.nodes[run.agent if arrival else lane.agent]
-    acts = bool(arrival or lane.id or not run.code_call)
     if lane.id:
         entry = await _guard_child(x, lane, node)
     elif arrival:
         entry = await _guard_target(x, arrival, node) if node.agent.input_guards else _PLAIN_ENTRY
     else:
         entry = await _guard_entry(x, node)
-    blocked = None
-    if node.agent.hooks and acts:
-        try:
-            await x.notify(lane, "before_execution", node.name)
-        except HandrailError as error:
-            blocked = error
     if arrival and arrival.to_thread:
         await x.writer.flush()
         x.add(entry)
@@ -46,8 +39,6 @@ async def enter(x: Execution, lane: Lane) -> None:
         await x.writer.move(arrival.to_thread, stack.intersection(x.deployment.graph.reachable([node.name])))
     else:
         x.add(entry)
-    if blocked:
-        raise blocked
 
 
 async def guarded(x: Execution, agent: str, guards: Sequence[Callable[..., Any]], value: Any) -> Any:

@@ -25,7 +25,7 @@ from handrail.messages import storable
 
 log = logging.getLogger("handrail")
 
-Interruption = Literal["cancel", "deadline", "drain"]
+Interruption = Literal["cancel", "deadline", "drain", "fault"]
 
 
 class Suspended(Exception):
@@ -180,6 +180,13 @@ class Execution:
             log.exception("%s failed in run %s", what, self.run.id)
             self.workspace.discard()
             raise Objection(f"{what} failed; the log says why") from None
+
+    async def consult(self, what: str, callback: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a callback that only gives an opinion: whatever it changes is dropped."""
+        try:
+            return await self.call(what, callback, *arguments)
+        finally:
+            self.workspace.discard()
 
     async def notify(self, lane: Lane, name: str, agent: str | None = None, **details: Any) -> None:
         """Calls the hooks of the lane's agent. Only a `before_` hook can stop the run."""

@@ -29,7 +29,7 @@ async def plan_crossing(x: Execution, edge: Edge, closing: list[Message], start:
         elif callable(each):
             view, so_far = x.thread.conversation.views[edge.source], Crossing(tuple(steps), media=True)
             given = so_far.apply(view.since(start) + closing, start, x.thread.facts.turn, 0)
-            returned = await x.call("a history filter", each, x.context(edge.source), exchanges_of(given))
+            returned = await x.consult("a history filter", each, x.context(edge.source), exchanges_of(given))
             declared = tuple(step for step in edge.filters if isinstance(step, Redact))
             try:
                 steps.append(selection(given, returned, merged(view.redactions, declared), x.run.progress.position))

@@ -38,6 +38,10 @@ class _Case(Struct):
     packet: Packet | None = None
     checked: e.Checked | None = None
 
+    @property
+    def needs_review(self) -> bool:
+        return self.packet is not None and self.packet.confirmed_state == "needs-review"
+
     def audit(self, after: tuple[str, ...] = ()) -> Audit:
         filters = describe_filters(self.edge) if self.edge else ""
         return Audit(self.proposal.target[:200], filters, self.version, self.source.grants, after)
@@ -58,7 +62,7 @@ async def transfer(x: Execution, lane: Lane, asks: list[Call]) -> None:
         await _check_conditions(x, case, edge)
         account.check_transfer(x, edge.target.name, needs_a_step=not edge.target.is_person)
         entry = await _plan(x, lane, case, edge)
-        if edge.handoff.approval or case.packet or call.answers or source.authority.bounds.ask:
+        if edge.handoff.approval or case.needs_review or call.answers or source.authority.bounds.ask:
             await _check_approval(x, case, edge)
         return await _admit(x, lane, case, edge, entry)
     except Rejection as rejection:
@@ -109,7 +113,7 @@ async def _check_conditions(x: Execution, case: _Case, edge: Edge) -> None:
             case.checked = e.Checked("done", results)
     if edge.handoff.when:
         try:
-            allowed = await x.call(f"`when` of {edge}", edge.handoff.when, x.context(edge.source), case.value)
+            allowed = await x.consult(f"`when` of {edge}", edge.handoff.when, x.context(edge.source), case.value)
         except Objection as objection:
             raise Rejection("unauthorized", [str(objection)]) from None
         if not allowed:
@@ -165,8 +169,7 @@ async def _check_approval(x: Execution, case: _Case, edge: Edge) -> None:
             stops = edge.handoff.on_reject == "stop"
             raise Rejection("unauthorized", [waits.refusal(answer)], policy="stop" if stops else "repair")
         return
-    needs_review = case.packet is not None and case.packet.confirmed_state == "needs-review"
-    must_ask = needs_review or case.source.authority.must_ask([edge.grant])
+    must_ask = case.needs_review or case.source.authority.must_ask([edge.grant])
     if who := await waits.approver(x, edge.handoff.approval, call, case.value, must_ask):
         shown = waits.shown_arguments(case.brief) if case.brief else {"agent": edge.target.name}
         raise waits.ask_a_person(x, "approval", call, shown, case.version, who=who, target=edge.target.name)

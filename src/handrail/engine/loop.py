@@ -64,6 +64,14 @@ async def drive(x: Execution) -> None:
             if x.interruption not in ("cancel", "deadline"):
                 raise
             await _end_interrupted(x)
+        except Exception as error:
+            if x.writer.has_failed or isinstance(error, HandrailError | Stale):
+                raise
+            # Left running, it would meet the same error at every recovery, and block its thread for good.
+            log.exception("run %s met an unexpected error", x.run.id)
+            x.interruption = "fault"
+            await x.writer.flush()
+            await _end_interrupted(x)
         x.task = None
         await x.writer.flush()
     finally:
@@ -141,8 +149,11 @@ async def _end_interrupted(x: Execution) -> None:
     x.workspace.discard()
     if x.run.status == "running":
         seconds = x.limits.max_active_seconds
-        timeout = HandrailError("TIMEOUT", f"the run was active for longer than max_active_seconds={seconds}")
-        await _fail(x, _CANCELLED if x.interruption == "cancel" else timeout)
+        errors = {
+            "deadline": HandrailError("TIMEOUT", f"the run was active for longer than max_active_seconds={seconds}"),
+            "fault": HandrailError("INVALID_OUTPUT", "a step could not be handled; the log says why"),
+        }
+        await _fail(x, errors.get(x.interruption or "", _CANCELLED))
 
 
 async def _open_deps(x: Execution, resources: AsyncExitStack) -> Any:

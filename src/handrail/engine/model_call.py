@@ -1,5 +1,7 @@
 """One call of an agent's model."""
 
+from pydantic_core import from_json
+
 from handrail.definitions.model import ModelRequest, ModelResponse
 from handrail.engine import account
 from handrail.engine.deployment import Offer, with_guidance
@@ -23,6 +25,8 @@ async def ask_model(x: Execution, lane: Lane) -> None:
         raise HandrailError("PERMISSION_DENIED", f'agent {agent.name} is not granted "{offer.node.model_grant}"')
     if agent.hooks:
         account.check_count(x, "model")
+        if lane.began_ms is None:
+            await x.notify(lane, "before_execution")
         await x.notify(lane, "before_step")
     instructions = offer.instructions if isinstance(agent.instructions, str) else await _instructions(x, offer)
     request = _request(x, lane, offer, instructions)
@@ -102,12 +106,20 @@ def _record(x: Execution, lane: Lane, response: ModelResponse, held: bool) -> No
             "LIMIT_EXCEEDED", f"{lane.agent} made {len(asked)} calls at once; {MAX_CALLS_PER_RESPONSE} is the most"
         )
     calls = [
-        ToolCall(storable(call.name), storable(call.arguments) or "{}", call_id(number))
-        for number, call in enumerate(asked, first)
+        ToolCall(storable(call.name), _arguments(call), call_id(number)) for number, call in enumerate(asked, first)
     ]
+    # Guards judge answers. Text beside a call is none, so a guarded agent's could never pass them.
+    text = "" if calls and x.deployment.graph.nodes[lane.agent].agent.output_guards else storable(response.text)
     tokens = (response.input_tokens, response.output_tokens, response.cached_tokens)
-    x.add(
-        e.Responded(
-            storable(response.text), tuple(calls), response.cost_micros, tokens, response.continuation, held, lane.id
-        )
-    )
+    x.add(e.Responded(text, tuple(calls), response.cost_micros, tokens, response.continuation, held, lane.id))
+
+
+def _arguments(call: ToolCall) -> str:
+    """Nesting past the 200 levels that pydantic parses is made malformed before anything else meets it."""
+    arguments = storable(call.arguments) or "{}"
+    if len(arguments) > 200:
+        try:
+            from_json(arguments)
+        except ValueError as error:
+            return "(nested too deeply)" if "recursion limit" in str(error) else arguments
+    return arguments

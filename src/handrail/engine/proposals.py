@@ -1,5 +1,6 @@
 """Every way of asking for a transfer, read into the one form that the gate judges."""
 
+from json import detect_encoding
 from typing import Any
 
 from msgspec import DecodeError, json
@@ -22,9 +23,9 @@ def proposal_of(transfer: Transfer) -> Proposal:
 def packet_text(packet: Any) -> str | None:
     if packet is None or isinstance(packet, str):
         return packet and storable(packet)
-    if isinstance(packet, bytes):
-        return packet.decode("utf-8-sig", "replace")
     try:
+        if isinstance(packet, bytes):
+            return packet.decode(detect_encoding(packet))
         return packet.to_json() if isinstance(packet, Packet) else json_text(packet)
     except (ValueError, TypeError, RecursionError):
         return ""

@@ -48,7 +48,7 @@ async def approver(x: Execution, rule: Approval, call: Call, value: Any, ceiling
         return "staff"
     if callable(rule):
         try:
-            rule = await x.call("an approval rule", rule, x.context(call.lane.agent, call.call.id), value)
+            rule = await x.consult("an approval rule", rule, x.context(call.lane.agent, call.call.id), value)
         except Objection:
             return "staff"
     return None if rule is False else "user" if rule == "user" else "staff"

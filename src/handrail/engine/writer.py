@@ -88,6 +88,10 @@ class Writer:
         if sync:
             self.next.sync = True
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     async def flush(self) -> None:
         """Returns once everything added so far is committed."""
         while self._flying:
@@ -142,7 +146,7 @@ class Writer:
             commit.run = commit.run or self._run_record()
             if run.status != "running" and thread.head:
                 commit.thread = _thread_record(thread, now)
-        if run.status in ("failed", "cancelled") and run.started and len(run.progress.path) == 1:
+        if run.status in ("failed", "cancelled") and run.started and not run.progress.total.handoffs:
             commit.freed_keys = (run.started.packet_key,) if run.started.packet_key else ()
         if run.waits or self._waits:
             commit.opened = [wait for name, wait in run.waits.items() if name not in self._waits]

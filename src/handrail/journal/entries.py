@@ -99,10 +99,14 @@ class Unbilled(_Entry, frozen=True):
 
 
 class Corrected(_Entry, frozen=True):
-    """An answer was not accepted, and the model is told why. Only `counted` corrections are bounded."""
+    """An answer was not accepted, and the model is told why. Only `counted` corrections are bounded.
+
+    The answer stays in the history unless it is `dropped`, as one that output guards have not passed must be.
+    """
 
     note: str
     counted: bool = True
+    dropped: bool = False
     lane: str = ""
 
 

@@ -242,6 +242,7 @@ class Run:
 
     def _refused(self, entry: e.Refused) -> Said:
         self.arrival = None
+        self.progress.path.pop()
         return None
 
     def _reserved(self, entry: e.Reserved) -> Said:
@@ -279,7 +280,8 @@ class Run:
         lane = self.lanes[entry.lane]
         reply, lane.reply = lane.reply, None
         lane.corrections += entry.counted
-        kept = [Message("assistant", reply.text, self.next_position(), lane.agent)] if reply and reply.text else []
+        text = reply.text if reply and not entry.dropped else ""
+        kept = [Message("assistant", text, self.next_position(), lane.agent)] if text.strip() else []
         return lane, [*kept, Message("user", entry.note, self.next_position(), kind="note")]
 
     def _began(self, entry: e.Began) -> Said:

@@ -1,6 +1,6 @@
 """A run that may still be under way, here or in another process."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any, Generic
 
 from handrail.journal.events import Event
@@ -22,7 +22,7 @@ class Handle(Generic[Output]):
         self._ticket = ticket
         self._resumes = resumes
 
-    def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncIterator[Event]:
+    def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event, None]:
         """The events after a `seq`, until the run ends or, without `through_waits`, waits."""
         feed = None
         if self._ticket:

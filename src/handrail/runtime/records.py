@@ -12,6 +12,7 @@ from handrail.definitions.agent import Agent, agent_name
 from handrail.definitions.context import Context
 from handrail.definitions.policy import Budget, Principal, check_identifier
 from handrail.engine.deployment import Deployment
+from handrail.engine.ids import run_of_wait
 from handrail.engine.packets import version_with
 from handrail.engine.workspace import Workspace, decoded
 from handrail.engine.writer import Writer, load_thread
@@ -138,6 +139,15 @@ class Records:
     ) -> list[Wait]:
         """A page of open waits, oldest first."""
         return await self.store.waits(_page(tenant, principal, after, limit))
+
+    async def wait(self, wait_id: str) -> Wait | None:
+        """The wait, if it is open."""
+        return await self.store.wait(checked_id(wait_id))
+
+    async def owner(self, run_or_wait: str) -> tuple[Principal, str]:
+        """Whose a run is, queued or not, and the thread that it began on. A wait's id stands for its run."""
+        record, _ = await self._reading.run_record(run_of_wait(checked_id(run_or_wait)) or run_or_wait)
+        return Principal(record.subject, record.tenant), record.origin
 
     async def spent(self, budget: Budget | str) -> int:
         """The micro-dollars that a budget has spent or reserved."""

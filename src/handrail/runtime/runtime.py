@@ -132,10 +132,12 @@ class Runtime(Records):
         self._check_has_workers()
         self.driver.uses_workers = True
 
-    async def work(self, run: str) -> None:
-        """A worker's job: does the unfinished work of this run's conversation, unless another process is at it."""
+    async def work(self, run: str) -> bool:
+        """A worker's job: does the unfinished work of this run's conversation. False if another is at it."""
+        ticket = Ticket()
         if record := await self.store.run(run):
-            await self.driver.spawn(Ticket(), self._scheduler.work(None, record, patient=False)).finished()
+            await self.driver.spawn(ticket, self._scheduler.work(None, record, ticket, patient=False)).finished()
+        return not ticket.was_busy
 
     async def transfer(
         self, thread: str, to: AnyAgent, *, input: Any = None, packet: Any = None, **options: Unpack[TurnOptions]

@@ -23,6 +23,9 @@ from handrail.stores.protocol import Commit, RunRecord, Stale
 POLL_SECONDS = 0.02
 
 Step = Literal["begin", "claim"]
+Outcome = Literal["more", "busy", "idle"]
+
+_UNREADABLE = Failure("INVALID_INPUT", "the stored request of this turn cannot be read; send it again")
 
 
 class Unbegun(Struct, frozen=True, omit_defaults=True):
@@ -36,7 +39,10 @@ class Unbegun(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, record: RunRecord) -> "Unbegun":
-        return json.decode(record.request or b"{}", type=cls)
+        try:
+            return json.decode(record.request or b"{}", type=cls)
+        except (ValueError, HandrailError):
+            return cls(error=_UNREADABLE)
 
 
 class Scheduler:
@@ -143,12 +149,10 @@ class Scheduler:
     async def work(self, until: str | None, on: RunRecord, ticket: Ticket | None = None, patient: bool = True) -> None:
         """Does a conversation's unfinished work in order, until this run has stopped or nothing can be done.
 
-        While another process is at work on it, a patient caller waits its turn.
+        While another is at work on it, a patient caller waits its turn. For any other, the ticket says `was_busy`.
         """
-        while True:
+        while patient or on.root not in self.writers:
             if until and (record := await self.store.run(until)) and record.status not in ("queued", "running"):
-                return
-            if not patient and on.root in self.writers:
                 return
             await self.writers.acquire(on.root)
             try:
@@ -159,57 +163,78 @@ class Scheduler:
                 self.writers.release(on.root)
             if self.driver.stopping:
                 raise asyncio.CancelledError
-            if outcome == "idle" or (outcome == "busy" and not patient):
+            if outcome == "idle":
                 return
             if outcome == "busy":
+                if not patient:
+                    break
                 await asyncio.sleep(POLL_SECONDS)
+        if ticket:
+            ticket.was_busy = True
 
-    async def _advance(
-        self, on: RunRecord, until: str | None, ticket: Ticket | None
-    ) -> Literal["more", "busy", "idle"]:
+    async def _advance(self, on: RunRecord, until: str | None, ticket: Ticket | None) -> Outcome:
+        """Does the oldest piece of work: continues a dead run, lapses a wait, or takes or refuses a queued turn."""
         unfinished = await self.store.unfinished(on.root, 2)
-        if until and unfinished and unfinished[0].id > until:
+        first = unfinished[0] if unfinished else on
+        if until and first.id > until:
             return "idle"
-        first = unfinished[0] if unfinished else None
-        if first and first.status == "running" and await self.driver.is_live(first):
+        if unfinished and first.status == "running" and await self.driver.is_live(first):
             return "busy"
         queued = next((record for record in unfinished if record.status == "queued"), None)
-        turn = Unbegun.of(queued).turn if queued else None
-        thread = await self.threads.load((first or on).thread, follow=True)
+        turn, thread = Unbegun.of(queued).turn if queued else None, None
         try:
+            thread = await self.threads.load(first.thread, follow=True)
             if thread.run and (thread.run.status == "running" or _must_lapse(thread, turn)):
-                record = await self.store.run(thread.run.id)
-                if record and record.status == "running" and await self.driver.is_live(record):
-                    return "busy"
-                await self.resume(thread, expired(thread), None)
+                return await self._continue(thread)
+            if queued and turn is None:
+                raise _UNREADABLE.error()
+            if turn and not _must_queue(thread, turn):
+                if thread.id != turn.thread and not turn.follows_moves:
+                    thread = await self.threads.load(turn.thread, follow=False)
+                await self._take(thread, turn, ticket if turn.run == until else None, "claim")
                 return "more"
-            if turn is None or _must_queue(thread, turn):
-                self.threads.give_back(thread)
-                return "idle"
-            if thread.id != turn.thread and not turn.follows_moves:
-                thread = await self.threads.load(turn.thread, follow=False)
-            await self._take(thread, turn, ticket if turn.run == until else None, "claim")
+            # The oldest turn stays behind the wait, but the caller's own may be one that will not.
+            mine = await self.store.run(until) if turn and until else None
+            if mine and (later := Unbegun.of(mine).turn) and later.if_waiting != "queue":
+                queued, turn = mine, later
+                await self._withdraw(thread, later)
+                return "more"
         except HandrailError as error:
-            if queued is None or error.code == "STORAGE_UNAVAILABLE":
-                raise
-            # This process's definitions may not be those that the turn was meant for, so it alone does not
-            # refuse a turn that it merely came across.
-            came_across = until is None and queued.owner is not None
-            is_held_up = thread.run is not None and not thread.run.ended and turn and turn.if_waiting == "queue"
-            if is_held_up or (came_across and error.code in ("DEFINITION_CHANGED", "PERMISSION_DENIED")):
+            if queued is None or not _is_final(error, queued, turn, thread, asked_for=until is not None):
                 raise
             await self.dismiss(queued, "failed", Unbegun(error=Failure.of(error)))
+            return "more"
+        return "idle"
+
+    async def _continue(self, thread: Thread) -> Outcome:
+        assert thread.run is not None
+        record = await self.store.run(thread.run.id)
+        if record and record.status == "running" and await self.driver.is_live(record):
+            return "busy"
+        if (
+            record
+            and record.status not in ("running", "waiting")
+            and await self.store.head(thread.journal) == thread.head
+        ):
+            raise e.damaged(thread.id, thread.head)  # It ended, so the row that says so is lost.
+        await self.resume(thread, expired(thread), None)
         return "more"
+
+    async def _withdraw(self, thread: Thread, turn: Turn) -> None:
+        """Ends the run that waits, but only for a turn that may withdraw its waits and will then begin."""
+        _check_withdrawable(thread, turn)
+        opening_entries(self.driver.deployment, thread, turn)
+        await self.cancel_idle(thread)
 
     async def is_abandoned(self, record: RunRecord) -> bool:
         """Whether an unfinished run may have nobody to take it further."""
         if record.status != "queued":
             return record.status == "running" and not await self.driver.is_live(record)
         turn = Unbegun.of(record).turn
-        if record.owner is None or turn is None:
+        if record.owner is None:
             return False  # It was enqueued, so it is a worker's.
         is_mine = record.owner == self.store.owner
-        return turn.if_waiting == "queue" or is_mine or not await self.store.is_alive(record.owner)
+        return not turn or turn.if_waiting == "queue" or is_mine or not await self.store.is_alive(record.owner)
 
     async def resume(self, thread: Thread, entries: list[e.Entry], ticket: Ticket | None) -> None:
         await check_resumable(self.driver.deployment, thread, self.store)
@@ -253,9 +278,7 @@ class Scheduler:
             choose_agent(deployment, thread, turn)
             if turn.proposal is None and any(wait.kind == "person" for wait in last.waits.values()):
                 return await self._hear(thread, turn, ticket, step)
-            _check_withdrawable(thread, turn)
-            opening_entries(deployment, thread, turn)
-            await self.cancel_idle(thread)
+            await self._withdraw(thread, turn)
         entries = opening_entries(deployment, thread, turn)
         first = Commit(sync=bool(ticket and ticket.streaming), step=step, keys=turn.keys if step == "begin" else ())
         if turn.budgets:
@@ -295,6 +318,18 @@ class Scheduler:
 def expired(thread: Thread) -> list[e.Entry]:
     waits = thread.run.waits.values() if thread.run else ()
     return [e.Answered(wait.id, "expired") for wait in waits if wait.expires_at and wait.expires_at <= time.time()]
+
+
+def _is_final(
+    error: HandrailError, queued: RunRecord, turn: Turn | None, thread: Thread | None, asked_for: bool
+) -> bool:
+    """Whether an error means that a queued turn can never run."""
+    if error.code == "STORAGE_UNAVAILABLE":
+        return isinstance(error, e.Damaged)
+    if thread and thread.run and not thread.run.ended and turn and turn.if_waiting == "queue":
+        return False
+    # This process's definitions may not be those that the turn was meant for, if it merely came across it.
+    return asked_for or queued.owner is None or error.code not in ("DEFINITION_CHANGED", "PERMISSION_DENIED")
 
 
 def _must_lapse(thread: Thread, turn: Turn | None) -> bool:

@@ -111,6 +111,8 @@ class SyncRuntime:
     thread = _blocking(Runtime.thread)
     threads = _blocking(Runtime.threads)
     waits = _blocking(Runtime.waits)
+    wait = _blocking(Runtime.wait)
+    owner = _blocking(Runtime.owner)
     spent = _blocking(Runtime.spent)
     delete = _blocking(Runtime.delete)
     erase = _blocking(Runtime.erase)

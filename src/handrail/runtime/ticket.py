@@ -12,15 +12,13 @@ class Ticket:
     """`run` is known once the request is accepted. A caller that takes a handle is `streaming`, and is told of
     acceptance only when it is on disk. `result` stays None if the run was left to go on elsewhere."""
 
-    __slots__ = ("_waiters", "done", "error", "feed", "input_accepted", "on_accept", "result", "run", "streaming")
-
     def __init__(self, streaming: bool = False) -> None:
         self.streaming = streaming
         self.run: str | None = None
         self.feed: Feed | None = None
         self.input_accepted = True
         self.on_accept: Callable[[], None] | None = None
-        self.done = False
+        self.done = self.was_busy = False
         self.result: Result[Any] | None = None
         self.error: BaseException | None = None
         self._waiters: list[asyncio.Future[None]] = []
