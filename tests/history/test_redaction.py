@@ -82,6 +82,7 @@ async def converse(secret, filters, hiding_edge, contract, moves):
     st.sampled_from([None, Contract()]),
     st.tuples(st.booleans(), st.booleans(), st.booleans()),
 )
+@example('"%', ([], []), 0, None, (False, False, False))
 @example("", ([], []), 1, Contract(), (False, False, False))
 @example('<"\n\\é🙂', ([], []), 1, Contract(), (True, False, True))
 def test_a_redacted_string_appears_nowhere_in_what_later_agents_are_sent(middle, filters, hiding_edge, contract, moves):

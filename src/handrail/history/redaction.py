@@ -20,9 +20,14 @@ Redactions = tuple[Redact, ...]
 Memo = dict[Redact, dict[Message, Message]]
 _Span = tuple[int, int]
 
-# JSON within JSON within reference material is three layers.
-_MAX_LAYERS = 6
-_ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})++|\\["'\\/bfnrt]|&lt;|(?:%[0-9a-fA-F]{2})++""")
+# Kinds of escape are undone one at a time, since a secret may itself look like another kind. What each costs of the
+# depth bounds the search: JSON is often nested, and the others seldom.
+_DEPTH = 7
+_ESCAPES = (
+    (re.compile(r"""\\(?:["'\\/bfnrt]|u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*+)"""), 1),
+    (re.compile("&lt;"), 3),
+    (re.compile("%[0-9a-fA-F]{2}(?:%[0-9a-fA-F]{2})*+"), 3),
+)
 _SINGLE_ESCAPES = {"&lt;": "<"} | {f"\\{a}": b for a, b in zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True)}
 _TEXT_TYPE = re.compile(r"text/|application/(?:.*\+)?(?:json|xml|yaml)\b")
 
@@ -96,7 +101,7 @@ class _Redactor:
 
     def _plain(self, text: str, after_values: bool = False) -> str:
         # Every pattern sees the same text, so that none cuts into what a longer one would have hidden.
-        spans = sorted(span for span in self._spans(text, _MAX_LAYERS) if not _is_hidden(text, span, after_values))
+        spans = sorted(span for span in self._spans(text, _DEPTH, set()) if not _is_hidden(text, span, after_values))
         pieces: list[str] = []
         copied = 0
         for start, end in spans:
@@ -106,11 +111,14 @@ class _Redactor:
         text = "".join(pieces) + text[copied:]
         return redact_credentials(text) if self._credentials else text
 
-    def _spans(self, text: str, layers: int) -> list[_Span]:
+    def _spans(self, text: str, depth: int, searched: set[str]) -> list[_Span]:
+        if not self._patterns or text in searched:
+            return []
+        searched.add(text)
         spans = [found.span() for pattern in self._patterns for found in pattern.finditer(text) if found[0]]
-        if self._patterns and layers and _ESCAPE.search(text):
-            deeper = self._spans(_ESCAPE.sub(_unescape, text), layers - 1)
-            spans += map(_Escapes(text).source_of, deeper) if deeper else ()
+        for kind, cost in _ESCAPES:
+            if cost <= depth and (deeper := self._spans(kind.sub(_unescape, text), depth - cost, searched)):
+                spans += map(_Escapes(kind, text).source_of, deeper)
         return spans
 
 
@@ -128,10 +136,10 @@ def _is_hidden(text: str, span: _Span, after_values: bool) -> bool:
 class _Escapes:
     """Leads from positions in a text's unescaped form back to the text."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, kind: re.Pattern[str], source: str) -> None:
         # For each escape: where its characters start and end once unescaped, and where it does in the source.
         self._places = [(0, 0, 0, 0)]
-        for found in _ESCAPE.finditer(source):
+        for found in kind.finditer(source):
             _, end, _, source_end = self._places[-1]
             start = end + found.start() - source_end
             self._places.append((start, start + len(_unescape(found)), *found.span()))
