@@ -82,9 +82,7 @@ class Soak:
         return Runtime([self.triage], store=self.store)
 
     def fork(self, worker: int) -> int:
-        if pid := os.fork():
-            return pid
-        self._work(worker)
+        return os.fork() or self._work(worker)
 
     def _work(self, worker: int) -> NoReturn:
         async def work() -> None:
@@ -135,12 +133,15 @@ class Soak:
         done = f"\n{ticket} " in f"\n{(self.refunds if wait.tool == 'refund' else self.notices).path.read_text()}"
         return await runtime.resolve(wait.id, by="staff", done=done, result=f"refunded {ticket}")
 
-    def kill(self, kills: int, random: Random) -> None:
+    def kill(self, kills: int, random: Random) -> int:
+        """Gives the number of kills, which is less than asked for only if a worker failed."""
         pids = [self.fork(worker) for worker in range(WORKERS)]
         try:
-            for _ in range(kills):
+            for done in range(kills):
                 size, deadline = self.acks.path.stat().st_size, time.monotonic() + _STALL_SECONDS
-                while self.acks.path.stat().st_size == size and not self.faults.path.stat().st_size:
+                while self.acks.path.stat().st_size == size:
+                    if self.faults.path.stat().st_size:
+                        return done
                     if time.monotonic() > deadline:
                         raise TimeoutError("no turn was acknowledged for two minutes")
                     time.sleep(0.002)
@@ -150,6 +151,7 @@ class Soak:
         finally:
             for pid in pids:
                 _kill(pid)
+        return kills
 
     async def audit(self) -> tuple[Counter[str], list[str]]:
         """Finishes what is left. Gives counts of what happened, and everything that is wrong."""
@@ -214,9 +216,9 @@ def main() -> int:
     options, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         soak = Soak(Path(folder), options.store)
-        soak.kill(options.kills, Random(options.seed))
+        kills = soak.kill(options.kills, Random(options.seed))
         counts, problems = asyncio.run(soak.audit())
-    print(f"{options.kills:,} kills in {time.monotonic() - began:.0f} s")
+    print(f"{kills:,} kills in {time.monotonic() - began:.0f} s")
     print(", ".join(f"{count:,} {what}" for what, count in sorted(counts.items())))
     print("\n".join(problems) or "no write was repeated, and no acknowledged turn was lost")
     return bool(problems)
