@@ -14,7 +14,7 @@ export function Chat({ agent, token }) {
       <div role="log">
         {messages.map((message) => (
           <div key={message.id} className={message.role}>
-            {message.parts.map((part, place) => (
+            {kept(message.parts).map((part, place) => (
               <Part key={place} part={part} answer={addToolApprovalResponse} />
             ))}
           </div>
@@ -27,6 +27,12 @@ export function Chat({ agent, token }) {
       </form>
     </>
   );
+}
+
+// Text is streamed before it is checked, so the host may take some back.
+function kept(parts) {
+  const discarded = parts.filter((part) => part.type === "data-discarded").map((part) => part.data.id);
+  return parts.filter((part) => !discarded.includes(part.providerMetadata?.handrail?.id));
 }
 
 function Part({ part, answer }) {

@@ -27,7 +27,6 @@ async def sign_in(page, runtime, url, then):
 
 async def write(page, text, label="Message"):
     field = page.get_by_label(label, exact=True)
-    await expect(page.get_by_role("button", name="Send")).to_be_enabled()
     await field.fill(text)
     await field.press("Enter")
     await expect(field).to_have_value("")
@@ -47,8 +46,10 @@ async def test_a_transfer_and_both_kinds_of_approval_under_a_prefix(desk, page):
         await expect(page.get_by_role("log")).to_contain_text("billing took over")
         await expect(inbox.get_by_role("article")).to_contain_text('"A-1042"')
         assert desk.done == []
+        await page.get_by_label("Message", exact=True).fill("A draft")
         await inbox.get_by_role("button", name="Approve").click()
         await expect(page.get_by_role("log")).to_contain_text("I have refunded $49.00")
+        await expect(page.get_by_label("Message", exact=True)).to_have_value("A draft")
         await expect(inbox.get_by_text("Nothing is waiting for you")).to_be_visible()
 
         await write(page, "Now close my account")

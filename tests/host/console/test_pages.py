@@ -1,4 +1,6 @@
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -157,6 +159,16 @@ async def test_a_message_sent_twice_counts_once_and_keeps_its_lines(desk, lead):
     assert [message.content for message in await desk.runtime.messages(thread.id)] == ["one\ntwo", "You said: one\ntwo"]
 
 
+async def test_a_message_sent_during_a_wait_is_acknowledged_and_then_answered(desk, lead):
+    await ask(desk, "Charged twice")
+    page = await lead.submit("chat", text="Any news?", thread="t")
+    assert "Your message is stored" in page.text
+    await answer(desk, lead, "approve")
+    await (await desk.runtime.attach(page.url.params["sent"])).result()
+    later = await lead.read(page.url)
+    assert is_in_order(later, "I have refunded", "Any news?", "anything else?") and "is stored" not in later
+
+
 async def test_the_exact_call_spells_out_what_would_be_invisible(desk, lead):
     await ask(desk, "twice \N{RIGHT-TO-LEFT OVERRIDE}é\N{ZERO WIDTH SPACE}")
     assert r'amount_cents 4900 note "twice \u202eé\u200b"' in await lead.read("inbox")
@@ -194,6 +206,20 @@ async def test_a_thread_reads_the_same_after_its_agents_have_gone(tmp_path):
         (wait,) = await runtime.waits()
         refused = await lead.submit("answer", wait=wait.id, digest=wait.digest, verdict="approve")
         assert refused.status_code == 409
+
+
+async def test_a_damaged_thread_hides_neither_the_others_nor_their_waits(tmp_path):
+    desk = Desk(tmp_path / "desk.db")
+    async with desk.runtime:
+        await ask(desk, "Charged twice", thread="damaged")
+    with closing(sqlite3.connect(tmp_path / "desk.db")) as database, database:
+        database.execute("UPDATE journal SET body = x'00'")
+    async with desk.runtime as runtime:
+        await ask(desk, "Billed twice")
+        lead = await signed_in(runtime)
+        assert is_in_order(await lead.read(""), "Billed twice", "Unreadable")
+        assert "Billed twice" in await lead.read("inbox")
+        assert "is damaged" in (await lead.get("thread?id=damaged")).text
 
 
 async def test_a_large_graph_is_cut_down_to_the_agents_that_a_thread_met():

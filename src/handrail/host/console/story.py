@@ -1,5 +1,6 @@
 """A page of a conversation as people read it: what was said and done, in order, through moves to new threads."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -140,13 +141,15 @@ async def read_story(
 
 async def previews(access: Access, threads: list[ThreadInfo]) -> list[Story]:
     """The last turn of each conversation. One that cannot be read has no chapters, and does not hide the others."""
-    stories, continuations = [], {thread.moved_to for thread in threads}
-    for thread in (thread for thread in threads if thread.id not in continuations):
+
+    async def preview(thread: ThreadInfo) -> Story:
         try:
-            stories.append(await read_story(access, thread, limit=1))
+            return await read_story(access, thread, limit=1)
         except HandrailError:
-            stories.append(Story([thread], is_latest=True))
-    return stories
+            return Story([thread], is_latest=True)
+
+    continuations = {thread.moved_to for thread in threads}
+    return await asyncio.gather(*(preview(thread) for thread in threads if thread.id not in continuations))
 
 
 async def _with_moves(access: Access, thread: ThreadInfo) -> list[ThreadInfo]:

@@ -65,10 +65,12 @@ class Visit:
 async def _visit(request: Request) -> Visit:
     host = Host.of(request)
     session = await find_session(host.runtime.store, secret_of(request))
+    if session and session.token_id and host.authenticate:
+        session = None  # It dates from before the application's own function took the place of tokens.
     if session is None:
         caller = await host.identify(request)
     elif session.token_id:
-        caller = None if host.authenticate else await host.tokens.caller_of(session.token_id)
+        caller = await host.tokens.caller_of(session.token_id)
     else:
         caller = session.caller
     if caller is None:

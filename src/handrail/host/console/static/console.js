@@ -1,8 +1,10 @@
 // Every page works without this file. It keeps a page current, sends forms in place, and adds the keys.
 
 const POLL_MS = 1500;
+const SLOWEST_POLL_MS = 20000;
 const $ = (selector) => document.querySelector(selector);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const hasDraft = (root) => all("textarea", root).some((field) => field.value);
 const rows = () => all("[data-row]:not([inert])");
 
 let version = "";
@@ -42,7 +44,8 @@ function morph(old, fresh) {
   const ids = new Set([...fresh.children].map((child) => child.id));
   for (const child of [...old.children].filter((child) => child.id && !ids.has(child.id))) {
     // An answered wait keeps its place, or the next one's Approve would slide under the pointer.
-    if (child.hasAttribute("data-keep")) Object.assign(child, { inert: true }).classList.add("gone");
+    const stays = child.hasAttribute("data-keep") || (child.matches(".ask") && hasDraft(child));
+    if (stays) Object.assign(child, { inert: true }).classList.add("gone");
     else child.remove();
   }
   const byId = new Map([...old.children].map((child) => [child.id, child]));
@@ -93,7 +96,7 @@ async function refresh() {
     const page = await parsed(response);
     if (mine !== newest) return;
     const isGone = response.redirected || [403, 404].includes(response.status);
-    if (isGone && !all("textarea").some((field) => field.value)) return location.reload();
+    if (isGone && !hasDraft(document)) return location.reload();
     $("#offline").hidden = !isGone && response.status < 400;
     if (!isGone && response.status === 200) {
       version = response.headers.get("ETag");
@@ -107,9 +110,11 @@ async function refresh() {
   }
 }
 
+// A page that is slow to make is asked for less often, so that looking at it never crowds out the runs.
 async function poll() {
+  const start = performance.now();
   if (!document.hidden && !$("form[aria-busy]")) await refresh();
-  setTimeout(poll, POLL_MS);
+  setTimeout(poll, Math.min(Math.max(POLL_MS, 10 * (performance.now() - start)), SLOWEST_POLL_MS));
 }
 
 function showDraft() {
@@ -173,7 +178,7 @@ async function send(form, button) {
     if (response.url !== location.href) history.pushState(null, "", response.url);
     const place = rows().indexOf(form.closest("[data-keep]"));
     show(page);
-    rows()[place]?.focus({ preventScroll: true });
+    (rows()[place] ?? form.querySelector("textarea[required]"))?.focus({ preventScroll: true });
     goToEnd();
   } catch {
     problem.textContent = "The server could not be reached. What you typed is still here.";
@@ -206,7 +211,7 @@ document.addEventListener("keydown", (event) => {
     if (key === "Escape") target.blur();
     if (key === "Enter" && !event.shiftKey && target.matches("textarea[required]")) {
       event.preventDefault();
-      target.form.querySelector("button").click();
+      target.form.requestSubmit();
     }
     return;
   }
