@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from collections.abc import Callable
 
 from msgspec import Struct
 
+from handrail.journal.entries import Entry
 from handrail.messages import storable
 from handrail.stores.protocol import Row
 
@@ -19,13 +21,15 @@ class Delta(Struct, frozen=True, gc=False):
 class Feed:
     """It only grows, and each reader keeps its own place in it, so a slow reader holds up nothing."""
 
-    __slots__ = ("_waiters", "closed", "items", "on_publish", "start", "streaming")
+    __slots__ = ("_waiters", "closed", "items", "on_entry", "on_publish", "start", "streaming")
 
     def __init__(self, journal: str, seq: int, streaming: bool) -> None:
         self.start = (journal, seq)
         self.items: list[Row | Delta] = []
         self.streaming = streaming
         self.closed = False
+        # Called with each entry before it is folded, in the task that goes on to do what the entry announces.
+        self.on_entry: Callable[[Entry], None] | None = None
         self.on_publish: Callable[[], None] | None = None
         self._waiters: list[asyncio.Future[None]] = []
 

@@ -5,7 +5,11 @@ import os
 from handrail.errors import invalid_config, needs_extra
 from handrail.stores.protocol import Store
 
-__all__ = ["Store", "open_store"]
+__all__ = ["Store", "is_postgres_url", "open_store"]
+
+
+def is_postgres_url(location: str) -> bool:
+    return location.strip().startswith(("postgresql://", "postgres://"))
 
 
 def open_store(location: "str | os.PathLike[str] | Store") -> Store:
@@ -17,7 +21,7 @@ def open_store(location: "str | os.PathLike[str] | Store") -> Store:
         from handrail.stores.memory import MemoryStore
 
         return MemoryStore()
-    elif str(location).strip().startswith(("postgresql://", "postgres://")):
+    elif is_postgres_url(str(location)):
         with needs_extra("postgres", "a postgresql:// store"):
             from handrail.stores.postgres import PostgresStore
 

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import psycopg
+
 from handrail.errors import HandrailError
-from handrail.stores.postgres_address import Address
+from handrail.stores.postgres_address import Address, Outage
 from handrail.stores.postgres_batch import QUEUE, SHUT_OUT_PRINCIPAL, Batcher, Transaction, principal_name
 from handrail.stores.postgres_link import COMMITTING, STALL_SECONDS, Link
-from handrail.stores.postgres_schema import Connection, dialect
+from handrail.stores.postgres_schema import Connection, dialect, escape, has_table, unescape
 from handrail.stores.protocol import Commit, Doomed, Stale
 from handrail.stores.sql import SQLStore, Statement
 
@@ -60,6 +62,14 @@ class PostgresStore(SQLStore):
     def owner(self) -> str:
         return self.link.owner
 
+    async def exists(self) -> bool:
+        """Whether the database has a store in it. Unlike every other method, this does not create one."""
+        try:
+            async with await psycopg.AsyncConnection.connect(**self.address.pooled) as connection:
+                return await has_table(connection, "handrail_format")
+        except psycopg.Error as error:
+            raise self.address.unavailable(error) from error
+
     async def is_alive(self, owner: str) -> bool:
         """An owner lives while its heartbeat is fresh and its connection open, or it has had no time to reconnect."""
         deadline = time.monotonic() + _CUT_GRACE_SECONDS
@@ -73,26 +83,33 @@ class PostgresStore(SQLStore):
         return bool(found and found[0][1])
 
     async def commit(self, commit: Commit) -> None:
+        began = time.monotonic()
+        await self._land(commit)
+        # If this process stalled meanwhile, the run may be another's by now, and a write must not follow its intent.
+        if time.monotonic() - began > _CUT_GRACE_SECONDS and _may_precede_a_write(commit):
+            last = commit.rows[-1]
+            if await self.head(last.journal) != last.seq + 1:
+                raise Stale
+
+    async def _land(self, commit: Commit) -> None:
         statements, journals = list(map(_escaped, self._statements(commit))), [row.journal for row in commit.rows]
-        names, is_in_doubt = [_escape(name) for name in _names(commit)], False
+        # A crash of the server must not make a budget forget a call that was paid for.
+        sync, names = commit.sync or bool(commit.budgets), [escape(name) for name in _names(commit)]
+        is_in_doubt = False
         while True:
             try:
-                transaction = Transaction(statements, commit.sync, names, journals, commit.run, commit.dispatch)
+                transaction = Transaction(statements, sync, names, journals, commit.run, commit.dispatch)
                 return await self._opened()[1].submit(transaction)
             except Stale:
                 # An attempt that was cut off may have landed, and so be what this one lost to.
-                if is_in_doubt and await self._has_landed(commit):
+                if is_in_doubt and await self.rows(journals[0], commit.rows[0].seq, 1) == [commit.rows[0]]:
                     return None
                 raise
-            except HandrailError:
+            except Outage:
                 if not (self.is_patient and commit.rows):
                     raise
             is_in_doubt = True
             await asyncio.sleep(RETRY_SECONDS)
-
-    async def _has_landed(self, commit: Commit) -> bool:
-        row = commit.rows[0]
-        return await self.rows(row.journal, row.seq, 1) == [row]
 
     async def abandoned(self) -> list[str]:
         """The running runs that no process is at work on."""
@@ -138,12 +155,12 @@ class PostgresStore(SQLStore):
 
     async def _query(self, sql: str, parameters: tuple[Any, ...] = ()) -> list[tuple[Any, ...]]:
         async def fetch(connection: Connection) -> list[tuple[Any, ...]]:
-            cursor = await connection.execute(dialect(sql), tuple(map(_escape, parameters)), binary=True)
+            cursor = await connection.execute(dialect(sql), tuple(map(escape, parameters)), binary=True)
             return await cursor.fetchall()
 
         link, batcher = self._opened()
         await batcher.settled()
-        return [tuple(map(_unescape, row)) for row in await link.repeatable(fetch)]
+        return [tuple(map(unescape, row)) for row in await link.repeatable(fetch)]
 
     async def _transact(self, statements: list[Statement], sync: bool) -> None:
         # These are rare and change one row, so they name no lock. A deadlock would only split their batch.
@@ -157,8 +174,8 @@ class PostgresStore(SQLStore):
             if who := doomed.principal:
                 await connection.execute(SHUT_OUT_PRINCIPAL, (principal_name(who.tenant, who.subject),))
             for sql, parameters, _ in statements:
-                locking = " FOR UPDATE" if sql.startswith("INSERT INTO doomed") else ""
-                await connection.execute(dialect(sql + locking), parameters, prepare=False)
+                for step in _holding(sql):
+                    await connection.execute(dialect(step), parameters, prepare=False)
             [(removed,)] = await (await connection.execute(dialect(count), prepare=False)).fetchall()
             await connection.execute(dialect("DROP TABLE doomed"))
         return int(removed)
@@ -172,6 +189,11 @@ class PostgresStore(SQLStore):
                     await connection.execute(sql, (link.channel, messages))
 
 
+def _may_precede_a_write(commit: Commit) -> bool:
+    goes_on = commit.run is None or (commit.run.status == "running" and commit.run.owner is not None)
+    return commit.sync and bool(commit.rows) and commit.step == "update" and goes_on
+
+
 def _names(commit: Commit) -> Iterator[str]:
     yield from (f"journal {row.journal}" for row in commit.rows)
     yield from (f"root {record.root}" for record in (commit.run, commit.new_thread) if record)
@@ -181,14 +203,13 @@ def _names(commit: Commit) -> Iterator[str]:
     yield from (f"budget {name}" for name in commit.budgets if commit.charge)
 
 
+def _holding(sql: str) -> list[str]:
+    """Threads are locked as they are picked, then picked again, since a turn may have begun on one in between."""
+    picked = sql.removeprefix("INSERT INTO doomed")
+    if picked == sql:
+        return [sql]
+    return [f"{sql} FOR UPDATE", f"DELETE FROM doomed d WHERE NOT EXISTS (SELECT FROM ({picked}) p WHERE p.id = d.id)"]
+
+
 def _escaped(statement: Statement) -> Statement:
-    return statement[0], tuple(map(_escape, statement[1])), statement[2]
-
-
-def _escape(value: Any) -> Any:
-    """PostgreSQL's text cannot hold NUL. This spelling of it keeps the order of keys."""
-    return value.replace("\1", "\1\3").replace("\0", "\1\2") if type(value) is str else value
-
-
-def _unescape(value: Any) -> Any:
-    return value.replace("\1\2", "\0").replace("\1\3", "\1") if type(value) is str else value
+    return statement[0], tuple(map(escape, statement[1])), statement[2]

@@ -60,6 +60,7 @@ class Batcher:
         self._waiting.append(transaction)
         if self._task is None or self._task.done():
             self._task = self._link.loop.create_task(self._send_all())
+            self._task.add_done_callback(self._on_done)
         try:
             error = await asyncio.shield(outcome)
         except asyncio.CancelledError:
@@ -84,10 +85,11 @@ class Batcher:
             self._has_queue = True
 
     async def _send_all(self) -> None:
-        try:
-            while self._waiting:
-                await self._send([self._waiting.popleft() for _ in range(min(len(self._waiting), _MOST_TOGETHER))])
-        finally:
+        while self._waiting:
+            await self._send([self._waiting.popleft() for _ in range(min(len(self._waiting), _MOST_TOGETHER))])
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
             self._waiting.clear()
             self._settle(list(self._outcomes), self._link.address.unavailable("it was closed"))
 

@@ -100,10 +100,12 @@ class Link:
 
     async def _open_pool(self) -> AsyncConnectionPool[Connection]:
         while self._pool is None:
-            if self._is_closing:
+            # An event loop that is ending cancels every task, and must not be given new ones.
+            if self._is_closing or (self._keeper and self._keeper.cancelled()):
                 raise self.address.unavailable("it was closed")
             if self._keeper is None or self._keeper.done():
                 self._keeper = self.loop.create_task(self._keep(), name="handrail-postgres")
+                self._keeper.add_done_callback(self._on_keeper_done)
             if error := await asyncio.shield(self._outcome):
                 raise Outage(error.message)
         return self._pool
@@ -112,19 +114,22 @@ class Link:
         self._outcome.set_result(error)
         self._outcome = self.loop.create_future()
 
+    def _on_keeper_done(self, keeper: asyncio.Task[None]) -> None:
+        self._tell_callers(self._explained("it was closed" if keeper.cancelled() else keeper.exception() or ""))
+
+    def _explained(self, cause: BaseException | str) -> HandrailError:
+        return cause if isinstance(cause, HandrailError) else self.address.unavailable(cause)
+
     async def _keep(self) -> None:
-        try:
-            while not self._is_closing:
-                try:
-                    async with await AsyncConnection.connect(**self.address.direct, prepare_threshold=None) as direct:
-                        await self._serve(direct)
-                except (psycopg.Error, HandrailError) as error:
-                    self._tell_callers(error if isinstance(error, HandrailError) else self.address.unavailable(error))
-                    if not self.channel:
-                        return  # It never worked, so it is tried again only when it is next used.
-                    await asyncio.sleep(_RECONNECT_SECONDS)
-        finally:
-            self._tell_callers(self.address.unavailable("it was closed"))
+        while True:
+            try:
+                async with await AsyncConnection.connect(**self.address.direct, prepare_threshold=None) as direct:
+                    await self._serve(direct)
+            except (psycopg.Error, HandrailError) as error:
+                if not self.channel:
+                    raise  # It never worked, so it is tried again only when it is next used.
+                self._tell_callers(self._explained(error))
+                await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _serve(self, direct: Connection) -> None:
         """Returns when the connection is lost. The pool goes with it, since its connections are as likely dead."""

@@ -34,6 +34,15 @@ def dialect(sql: str) -> str:
     return _NAMES.sub(r"\1 handrail_", sql).replace("?", "%s")
 
 
+def escape(value: Any) -> Any:
+    """PostgreSQL's text cannot hold NUL. This spelling of it keeps the order of keys."""
+    return value.replace("\1", "\1\3").replace("\0", "\1\2") if type(value) is str else value
+
+
+def unescape(value: Any) -> Any:
+    return value.replace("\1\2", "\0").replace("\1\3", "\1") if type(value) is str else value
+
+
 async def migrate(connection: Connection, store: str) -> str:
     """Brings the tables up to date, and gives the store's channel.
 
@@ -59,10 +68,10 @@ async def create_queue(connection: Connection) -> None:
     """Adds procrastinate's tables, unless they are there."""
     from procrastinate.schema import SchemaManager
 
-    if not await _has_table(connection, "procrastinate_jobs"):
+    if not await has_table(connection, "procrastinate_jobs"):
         async with connection.transaction():
             await _take_turns(connection)
-            if not await _has_table(connection, "procrastinate_jobs"):
+            if not await has_table(connection, "procrastinate_jobs"):
                 await connection.execute(SchemaManager.get_schema(), prepare=False)
 
 
@@ -73,12 +82,12 @@ async def _take_turns(connection: Connection) -> None:
 
 
 async def _format(connection: Connection) -> tuple[int, str]:
-    if not await _has_table(connection, "handrail_format"):
+    if not await has_table(connection, "handrail_format"):
         return 0, ""
     return (await (await connection.execute("SELECT version, channel FROM handrail_format")).fetchall())[0]
 
 
-async def _has_table(connection: Connection, name: str) -> bool:
+async def has_table(connection: Connection, name: str) -> bool:
     # to_regclass() answers from a cache, which does not show what was created while this waited for its turn.
     sql = "SELECT FROM pg_tables WHERE tablename = %s AND schemaname = ANY(current_schemas(false))"
     return bool((await connection.execute(sql, (name,))).rowcount)
