@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from handrail.definitions.agent import Child
 from handrail.definitions.graph import Node
-from handrail.definitions.policy import Principal, check_identifier
-from handrail.engine.ids import run_of_wait
+from handrail.definitions.policy import Principal
 from handrail.errors import HandrailError
 from handrail.host.caller import Caller, Capability
 from handrail.host.disclosure import public_event, public_messages, public_result, public_turn, public_wait
@@ -132,10 +131,7 @@ class Access:
 
     async def origin(self, handle: Handle[Any]) -> str:
         """The thread on which a run began."""
-        record = await self._runtime.store.run(handle.id)
-        if record is None:
-            raise _no_such("run", handle.id)
-        return record.origin
+        return (await self._runtime.owner(handle.id))[1]
 
     async def unfinished_run(self, thread: str) -> str | None:
         """The run that is under way or waits in a conversation of the caller's own."""
@@ -228,11 +224,8 @@ class Access:
 
     async def _check_answer(self, wait_id: str, *any_of: Capability) -> None:
         self.require(*any_of)
-        check_identifier("a wait's id", wait_id)
-        record = await self._runtime.store.run(run_of_wait(wait_id))
-        if record is None or not self._covers(Principal(record.subject, record.tenant)):
-            raise _no_such("wait", wait_id)
-        wait = None if self.caller.is_staff else await self._runtime.store.wait(wait_id)
+        await self._covered_owner("wait", wait_id)
+        wait = None if self.caller.is_staff else await self._runtime.wait(wait_id)
         if wait and not self.may_answer(wait):
             raise HandrailError("PERMISSION_DENIED", f"{wait_id} is for staff to answer")
 
@@ -258,12 +251,16 @@ class Access:
             raise HandrailError("PERMISSION_DENIED", f"thread {thread} is held by an agent that you may not talk to")
 
     async def _owner_of(self, run: str) -> Principal:
-        if not self.caller.is_staff:
-            return self.caller.principal
-        check_identifier("an id", run)
-        record = await self._runtime.store.run(run)
-        if record is None or not self._covers(owner := Principal(record.subject, record.tenant)):
-            raise _no_such("run", run)
+        return await self._covered_owner("run", run) if self.caller.is_staff else self.caller.principal
+
+    async def _covered_owner(self, kind: str, name: str) -> Principal:
+        """What is another's is refused in the same words as what does not exist."""
+        try:
+            owner, _ = await self._runtime.owner(name)
+        except HandrailError as error:
+            raise _no_such(kind, name) if error.code == "NOT_FOUND" else error from None
+        if not self._covers(owner):
+            raise _no_such(kind, name)
         return owner
 
     def _covers(self, owner: Principal) -> bool:

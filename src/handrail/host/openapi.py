@@ -38,7 +38,6 @@ def _described(description: str, *shapes: Any) -> dict[str, Any]:
 REFUSALS: Responses = {
     status: _described(description, ErrorBody)
     for status, description in {
-        400: "The body cannot be read.",
         401: "No valid credentials.",
         403: "A capability or an agent that the caller lacks.",
         404: "No such object, or another's.",
@@ -49,8 +48,6 @@ REFUSALS: Responses = {
         503: "The store is unavailable.",
     }.items()
 }
-
-BEARER = {"security": [{"bearer": []}]}
 
 
 def describe(app: FastAPI) -> None:
@@ -63,7 +60,7 @@ def describe(app: FastAPI) -> None:
             components.setdefault("schemas", {}).update(json.schema_components(_SENT, ref_template=_REFERENCE)[1])
             if app.state.host.authenticate is None:
                 components.setdefault("securitySchemes", {})["bearer"] = {"type": "http", "scheme": "bearer"}
-                generate().update(BEARER)
+                generate()["security"] = [{"bearer": []}]
         return generate()
 
     app.openapi = openapi  # type: ignore[method-assign]

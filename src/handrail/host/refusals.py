@@ -65,6 +65,11 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
+        if isinstance(error.body, bytes):
+            return _response(422, "INVALID_INPUT", "send the body as JSON, with Content-Type: application/json")
+        if (first := error.errors()[0])["type"] == "json_invalid":
+            where = f"{first['ctx']['error']} at character {first['loc'][-1]}"
+            return _response(422, "INVALID_INPUT", f"the body is not valid JSON: {where}")
         problems = (
             f"{'.'.join(map(str, each['loc'])):.100}: {each['msg']:.200}" for each in error.errors()[:_PROBLEMS_SHOWN]
         )
@@ -72,6 +77,8 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
+        if isinstance(error.__cause__, ValueError | RecursionError):  # FastAPI could not decode the body.
+            return _response(422, "INVALID_INPUT", "the body cannot be read as JSON in UTF-8")
         codes = {401: "PERMISSION_DENIED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND"}
         message = str(error.detail or HTTPStatus(error.status_code).phrase)
         return _response(error.status_code, codes.get(error.status_code, "INVALID_INPUT"), message, error.headers)

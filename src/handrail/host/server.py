@@ -42,7 +42,7 @@ def run(app: FastAPI, address: str, port: int, on_start: Callable[[str], Awaitab
         backlog=_BACKLOG,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    _allow_many_connections()
+    allow_many_connections()
     loop = asyncio.Runner(loop_factory=config.get_loop_factory())
     with _listening(address, port) as listener, loop, suppress(asyncio.CancelledError):
         loop.run(_serve(app, _Server(config), listener, on_start))
@@ -77,7 +77,7 @@ def _listening(address: str, port: int) -> socket.socket:
     return listener
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """The usual soft limit of 1,024 open files is far below `max_streams`."""
     with suppress(ImportError, ValueError, OSError):
         import resource

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from typing import Any
 
 from msgspec import json
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from handrail.host.channels.mailbox import Mailbox, Mailboxes, Watch
 from handrail.host.disclosure import PLAIN_WORDS, public_event
 from handrail.host.refusals import log
 from handrail.journal.events import Event
+from handrail.runtime.handle import Handle
 from handrail.runtime.runtime import Runtime
 
 FIRST_RETRY_SECONDS = 1.0
@@ -65,7 +67,7 @@ class Round:
         letter, refusal = box.inbox[0], []
         if not await self._mailboxes.has_receipt(letter):
             try:
-                handle = await self._runtime.start(
+                handle: Handle[Any] = await self._runtime.start(
                     None,
                     letter.text,
                     thread=box.thread,
