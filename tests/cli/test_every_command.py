@@ -80,6 +80,13 @@ def test_a_missing_store_is_reported_and_not_created(shell, name):
     assert not Path("office.db").exists()
 
 
+def test_a_database_with_no_store_is_reported_and_left_empty(shell, postgres_url, monkeypatch):
+    monkeypatch.setenv("OFFICE_STORE", postgres_url)
+    for _ in range(2):
+        assert "there is no store in" in shell("threads", "office:runtime", exits=1).stderr
+    assert "give --principal" in shell.chat("hello", exits=1).stderr
+
+
 @pytest.mark.parametrize("name", ["show", "export", "approve", "reject", "resolve", "cancel"])
 def test_an_id_that_names_nothing_is_one_plain_line(shell, name):
     shell.chat("hello")

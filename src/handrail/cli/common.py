@@ -114,24 +114,26 @@ def _described(error: BaseException) -> str:
 def run_in(runtime: Runtime | str, command: Callable[[Runtime], Awaitable[T]], *, creates: bool = False) -> T:
     """Runs `command(runtime)` inside `async with runtime`. Only with `creates` may the store be a new one."""
     loaded = load_runtime(runtime) if isinstance(runtime, str) else runtime
-    if not creates:
-        require_store(loaded)
 
     async def inside() -> T:
+        if not creates:
+            await _require_store(loaded.store)
         async with loaded:
             return await command(loaded)
 
     return asyncio.run(inside())
 
 
-def require_store(runtime: Runtime) -> None:
-    """Opening a store creates it, which in the wrong folder would pass for an empty one."""
+async def _require_store(store: Any) -> None:
+    """Opening a store creates it, which in the wrong folder or database would pass for an empty one."""
     from handrail.stores.memory import MemoryStore
     from handrail.stores.sqlite import SQLiteStore
 
-    if isinstance(runtime.store, SQLiteStore) and not runtime.store.path.exists():
-        raise HandrailError("NOT_FOUND", f"there is no store at {runtime.store.path}; the first turn creates it")
-    if isinstance(runtime.store, MemoryStore):
+    if isinstance(store, SQLiteStore) and not store.path.exists():
+        raise HandrailError("NOT_FOUND", f"there is no store at {store.path}; the first turn creates it")
+    if hasattr(store, "exists") and not await store.exists():
+        raise HandrailError("NOT_FOUND", f"there is no store in {store.address.name}; the first turn creates it")
+    if isinstance(store, MemoryStore):
         note('Note: this runtime\'s store is ":memory:", so it holds nothing from other processes.')
 
 
