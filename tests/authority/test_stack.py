@@ -122,13 +122,13 @@ async def test_every_turn_may_start_at_triage_which_sees_what_the_way_back_allow
     assert ("LEDGER" in seen(triage), "lookup" in seen(triage)) == (back == "full", back is not None)
 
 
-async def test_an_entry_agent_that_takes_a_thread_back_is_not_left_believing_that_it_is_the_target():
+async def test_an_entry_agent_that_takes_a_thread_back_is_told_who_it_is():
     billing = agent("billing", "Paid.")
     triage = agent("triage", handoff_to(billing), "Welcome.", handoffs=[billing])
     runtime = in_memory(triage)
     await runtime.run(triage, "One.", thread="t")
     await runtime.run(triage, "Two.", thread="t")
-    assert "triage" in " ".join(each.content for each in shown(triage)).rpartition("You are now billing")[2]
+    assert "triage" in requests(triage)[-1].instructions
 
 
 async def test_send_needs_a_holder_or_a_default():

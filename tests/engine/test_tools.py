@@ -3,10 +3,11 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 
-from handrail import Context, Limits, Runtime, ToolError, tool
+from handrail import Context, Limits, Media, Runtime, ToolError, tool
 from handrail.messages import ToolCall
 from handrail.testing import Step, call, handoff_to, say, together
 from tests.engine.desk import (
@@ -192,3 +193,11 @@ async def test_turns_on_one_thread_run_one_after_another_in_the_order_given(stor
     async with Runtime([desk], store=store) as runtime:
         await asyncio.gather(*(runtime.run(desk, text, thread="t", principal="ann") for text in "ABCDE"))
         assert "".join(spoken(await runtime.messages("t"))) == "AaBbCcDdEe"
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"media_type": 5}, {"url": 5}, {"name": Path("a.png")}, {"data": b"x"}, {"url": None}]
+)
+def test_media_that_could_not_be_read_back_is_refused(wrong):
+    with refused("INVALID_INPUT", "Media"):
+        Media(**{"media_type": "image/png", "url": "https://example.com/a.png", **wrong})
