@@ -16,6 +16,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from handrail import Blocked, Ceiling, Check, Contract, HandrailError, Media
 from handrail.history import redact
+from handrail.host import HostLimits
 from handrail.integrations.a2a import RemoteAgent
 from tests.integrations.a2a.services import Billing, desk, served
 
@@ -152,6 +153,16 @@ async def test_the_answer_after_a_remote_approval_comes_with_the_next_reply():
     assert early.error.code == "MODEL_FAILED"
     assert last.output == "Refunded.\n\nBilling heard thanks"
     assert "Hurry up" in billing.model.requests[-1].messages[-1].content
+
+
+@pytest.mark.parametrize("unfit", [["See this", Media("application/zip", b"PK")], "x" * 20_000], ids=["type", "size"])
+async def test_a_message_that_the_receiver_cannot_take_does_not_block_the_next(unfit):
+    limits = HostLimits(max_body_bytes=10_000)
+    async with Billing().serving(limits=limits) as billing, desk(billing.url, billing.headers) as runtime:
+        first = await runtime.run("triage", "hello")
+        refused, later = [await runtime.send(first.thread, each) for each in (unfit, "sorry")]
+    assert "its size or the type of a file" in refused.error.message
+    assert later.output == "Billing heard sorry"
 
 
 async def test_a_remote_person_is_heard():

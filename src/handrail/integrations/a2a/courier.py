@@ -27,6 +27,7 @@ from handrail.messages import Media
 log = logging.getLogger("handrail.a2a")
 
 MAX_RESPONSE_BYTES = 16 * 1024 * 1024
+UNFIT = "the message was not taken, for its size or the type of a file in it"
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 1.0
 # Each of these says that a request was turned away before any work began.
 _REFUSALS = (
@@ -152,7 +153,8 @@ class Courier:
             if not _was_refused(error):
                 raise Unanswered(f"remote agent {self._agent}: {_describe(error)}") from None
             log.warning("remote agent %s took no message: %.500r", self._agent, _its_words(error))
-            raise ToolError(f"the message was not taken: {_describe(error)}") from None
+            is_unfit = isinstance(error, errors.ContentTypeNotSupportedError) or _status(error) in (413, 415)
+            raise ToolError(UNFIT if is_unfit else f"the message was not taken: {_describe(error)}") from None
         task = await self._settled(transport, call, _task_in(response, self._agent), deadline)
         is_open = task.status.state not in TERMINAL_TASK_STATES
         link.context = task.context_id or link.context

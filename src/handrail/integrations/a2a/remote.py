@@ -15,7 +15,7 @@ from handrail.definitions.shape import Shape
 from handrail.definitions.tool import Tool
 from handrail.errors import HandrailError, ModelError, ToolError, invalid_config
 from handrail.history.reference import as_reference
-from handrail.integrations.a2a.courier import Courier, Fault, Parcel
+from handrail.integrations.a2a.courier import UNFIT, Courier, Fault, Parcel
 from handrail.integrations.addresses import checked_headers, checked_url
 from handrail.messages import Message, ToolCall
 
@@ -146,6 +146,9 @@ class _Relay(Model):
             messages = [
                 each for each in messages if each.at > delivered and (each.agent != request.agent or delivered < 0)
             ]
+        # Were these sent along with the next message, that would be refused too, and so on for good.
+        unfit = {each.turn for each in request.messages if each.tool == self._send and each.content == UNFIT}
+        messages = [each for each in messages if each.role != "user" or each.turn not in unfit]
         latest = next((each for each in reversed(messages) if each.role == "user" and each.kind == "said"), None)
         earlier = [each for each in messages if each is not latest and self._is_conversation(each)]
         if is_new and packet:
