@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -32,7 +31,6 @@ for line in sys.stdin:
         if fault == "dies":
             sys.exit(1)
         if fault == "hangs":
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
             time.sleep(600)
         if fault == "prints rubbish":
             print("<html>", flush=True)

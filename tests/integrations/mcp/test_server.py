@@ -180,9 +180,12 @@ async def test_a_tool_that_the_server_changes_or_removes_is_not_called(tmp_path)
 
 @pytest.mark.parametrize("fault", ["dies", "hangs", "prints rubbish", "answers rubbish"])
 async def test_a_write_that_gets_no_proper_answer_waits_for_a_person(faulty, tmp_path, fault):
-    tools = faulty().tools(timeout=2)
-    (tmp_path / "mode").write_text(f"tools/call {fault}")
-    result = await run(tools, call("tool_2fa_send_code"))
+    server = faulty()
+    starter = clerk(server.tools(), call("tool_2fa_send_code"))
+    async with Runtime([starter], store=":memory:") as runtime:
+        await runtime.run(starter, "Go.")  # So that the short timeout need not cover the server's start.
+        (tmp_path / "mode").write_text(f"tools/call {fault}")
+        result = await run(server.tools(timeout=2), call("tool_2fa_send_code"))
     assert [wait.kind for wait in result.waiting] == ["unknown_outcome"]
 
 
