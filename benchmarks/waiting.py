@@ -82,6 +82,12 @@ class Desk:
         assert [result.output for result in results] == ["Done."] * dead
         return seconds
 
+    async def erase_one(self) -> float:
+        await self.runtime.run("billing", "Hello.", principal="leaver")
+        began = time.perf_counter()
+        assert await self.runtime.erase("leaver") == 1
+        return time.perf_counter() - began
+
 
 def _live_blocks() -> int:
     gc.collect()
@@ -106,7 +112,7 @@ async def _measure(folder: Path, size: int) -> list[Row]:
         rows: list[Row] = [
             (
                 f"memory held by {size:,} waiting runs",
-                f"{held:,} Python allocations in all",
+                f"{held:+,} Python allocations in all",
                 "none per run",
                 held < size / 20,
             ),
@@ -115,7 +121,9 @@ async def _measure(folder: Path, size: int) -> list[Row]:
             await _compare(f"recover() of {DEAD} dead runs, by waiting runs", Desk.recover, 9, few, many),
         ]
         costs = [f"{await many.recover(dead) * 1000:.1f} ms for {dead:,}" for dead in (0, 100, 1000)]
-        return [*rows, (f"recover() among {size:,} waiting runs, by dead runs", "; ".join(costs), "", None)]
+        rows.append((f"recover() among {size:,} waiting runs, by dead runs", "; ".join(costs), "", None))
+        seconds, megabytes = await many.erase_one(), (folder / "many.db").stat().st_size / 1e6
+        return [*rows, (f"erase(), which rewrites a file of {megabytes:.0f} MB", f"{seconds:.1f} s", "", None)]
 
 
 def measure(size: int = MANY) -> list[Row]:

@@ -161,9 +161,9 @@ async def reaches(runtime, run, status):
     return await eventually(check)
 
 
-def shift_clock(monkeypatch, seconds):
-    now = time.time
-    monkeypatch.setattr(time, "time", lambda: now() + seconds)
+def shift_clock(monkeypatch, seconds, clock="time"):
+    now = getattr(time, clock)
+    monkeypatch.setattr(time, clock, lambda: now() + seconds)
 
 
 def said(messages):

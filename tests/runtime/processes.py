@@ -139,6 +139,7 @@ async def ask_without_privilege(store):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
     try:
         asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))
     except KeyboardInterrupt:

@@ -1,12 +1,26 @@
 """Every write to the store fails in turn, before and after it lands, and the client sends its request again."""
 
-from itertools import count
+from itertools import count, product
 
 import pytest
 
 from handrail import Budget, HandrailError
 from handrail.stores import open_store
 from tests.runtime.desk import Desk, Faulty, assert_every_call_is_answered_once
+
+
+def passes(ctx, value):
+    return None
+
+
+def count_handoff(ctx, value):
+    ctx.state["handoffs"] = ctx.state.get("handoffs", 0) + 1
+
+
+class Hooks:
+    """Whatever came before a callback is committed first, so these split the turn into many more commits."""
+
+    before_execution = before_step = before_tool_call = after_tool_call = after_step = staticmethod(passes)
 
 
 async def client(desk, runtime, name):
@@ -29,11 +43,23 @@ async def ending(runtime, result):
 
 
 @pytest.mark.parametrize("lands", [False, True], ids=["before", "after"])
-@pytest.mark.parametrize("approval", [False, True], ids=["unapproved", "approved"])
-@pytest.mark.parametrize("new_thread", [False, True], ids=["same thread", "new thread"])
-async def test_the_turn_ends_as_if_undisturbed_or_at_an_unknown_outcome(store, new_thread, approval, lands):
+@pytest.mark.parametrize(
+    ("store", "handoff", "approval", "callbacks"),
+    # PostgreSQL takes long to connect to, so it gets only the case that has every kind of commit.
+    [
+        *product(["memory", "sqlite"], ["same", "new"], [False, True], [False]),
+        *product(["memory"], ["same", "new"], [False, True], [True]),
+        ("postgres", "new", True, False),
+    ],
+    indirect=["store"],
+)
+async def test_the_turn_ends_as_if_undisturbed_or_at_an_unknown_outcome(store, handoff, approval, callbacks, lands):
+    new_thread = handoff == "new"
+
     def new_desk():
-        return Desk(edge={"new_thread": new_thread, "approval": approval}, approval=approval, cost_micros=5)
+        edge = {"new_thread": new_thread, "approval": approval, "on_handoff": count_handoff if callbacks else None}
+        agent = {"hooks": [Hooks()], "input_guards": [passes], "output_guards": [passes]} if callbacks else {}
+        return Desk(edge=edge, billing=agent, triage=agent, approval=approval, cost_micros=5)
 
     store, calm, unknown = open_store(store), new_desk(), 0
     async with calm.runtime(counted := Faulty(store)) as runtime:

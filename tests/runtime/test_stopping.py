@@ -9,7 +9,17 @@ import pytest
 from handrail import Agent, Limits, Runtime
 from handrail.stores import open_store
 from handrail.testing import FunctionModel, say
-from tests.runtime.desk import ANN, Desk, Faulty, Hold, assert_every_call_is_answered_once, reaches, refused, said
+from tests.runtime.desk import (
+    ANN,
+    Desk,
+    Faulty,
+    Hold,
+    assert_every_call_is_answered_once,
+    reaches,
+    refused,
+    said,
+    shift_clock,
+)
 from tests.runtime.processes import pause_in, process
 
 
@@ -137,21 +147,28 @@ async def test_a_caller_that_gives_up_leaves_the_run_going():
 
 
 @pytest.mark.parametrize(("where", "waits"), [("billing", []), ("refund", ["unknown_outcome"])])
-async def test_the_deadline_ends_a_run_wherever_it_is(where, waits):
-    desk = Desk()
-    desk.hold(where)
+async def test_the_deadline_ends_a_run_wherever_it_is(monkeypatch, where, waits):
+    desk = Desk(timeout=3600)
+    hold = desk.hold(where)
     async with desk.runtime(":memory:") as runtime:
-        result = await desk.ask(runtime, limits=Limits(max_active_seconds=0.3))
+        handle = await desk.start(runtime)
+        await hold.reached.wait()
+        shift_clock(monkeypatch, 601, "monotonic")
+        result = await handle.result()
     assert (result.error.code, result.agent, [wait.kind for wait in result.waiting]) == ("TIMEOUT", "billing", waits)
 
 
-@pytest.mark.parametrize(("active", "status"), [(0, "completed"), (0.6, "failed")])
-async def test_waiting_stops_the_clock_but_does_not_reset_it(active, status):
-    desk = Desk(approval=True, idempotent=True)
-    desk.on = dict.fromkeys(["lookup", "refund"], lambda: asyncio.sleep(active))
+@pytest.mark.parametrize(("active", "status"), [(20, "completed"), (60, "failed")])
+async def test_waiting_stops_the_clock_but_does_not_reset_it(monkeypatch, active, status):
+    async def take_a_while():
+        shift_clock(monkeypatch, active, "monotonic")
+        await asyncio.sleep(0.01)
+
+    desk = Desk(approval=True, timeout=3600)
+    desk.on = dict.fromkeys(["lookup", "refund"], take_a_while)
     async with desk.runtime(":memory:") as runtime:
-        [wait] = (await desk.ask(runtime, limits=Limits(max_active_seconds=1.1))).waiting
-        await asyncio.sleep(0 if active else 1.2)
+        [wait] = (await desk.ask(runtime, limits=Limits(max_active_seconds=100))).waiting
+        shift_clock(monkeypatch, 86_400, "monotonic")
         assert (await runtime.approve(wait.id, by="sam")).status == status
 
 

@@ -203,7 +203,7 @@ async def test_a_lost_last_entry_is_noticed(path):
     execute(path, "DELETE FROM journal WHERE seq = (SELECT max(seq) FROM journal)")
     async with desk.runtime(path) as runtime:
         with refused("STORAGE_UNAVAILABLE", "thread t: journal entry"):
-            await (await runtime.attach(run)).result()
+            await asyncio.wait_for((await runtime.attach(run)).result(), 20)
 
 
 async def test_a_damaged_wait_or_queued_turn_stops_no_other_thread(path):
