@@ -7,8 +7,9 @@ import pytest
 
 from handrail import Agent, Budget, Context, Handoff, Principal, Runtime, tool
 from handrail.stores import open_store
+from handrail.stores.protocol import Doomed
 from handrail.testing import FunctionModel, call, handoff_to, say
-from tests.runtime.desk import ANN, Desk, refused, said, shift_clock
+from tests.runtime.desk import ANN, Desk, Faulty, refused, said, shift_clock
 
 DAY = 86_400
 
@@ -42,6 +43,18 @@ async def test_another_runtime_cannot_bring_a_deleted_thread_back(durable_store)
         await second.delete("t")
         await desk.ask(first, "A new start.")
         assert said(desk.models[1].requests[-1].messages) == said(await second.messages("t")) == ["A new start."]
+
+
+async def test_a_thread_that_is_removed_while_being_read_is_not_found_rather_than_damaged():
+    class Overtaken(Faulty):
+        async def rows(self, *where):
+            await self._store.remove(Doomed(thread="t"))
+            return await self._store.rows(*where)
+
+    async with (desk := Desk()).runtime(Overtaken(":memory:")) as runtime:
+        await desk.ask(runtime)
+        with refused("NOT_FOUND"):
+            await runtime.state("t")
 
 
 @pytest.mark.parametrize("new_thread", [False, True])

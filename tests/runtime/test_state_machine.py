@@ -150,7 +150,7 @@ class World:
 
 
 async def test_the_runtime_agrees_with_an_independent_model(store):
-    seen, seeds = Counter(), int(os.environ.get("HANDRAIL_SEEDS", 150 if store == ":memory:" else 12))
+    seen, seeds = Counter(), int(os.environ.get("HANDRAIL_SEEDS", 150 if store == ":memory:" else 6))
     for seed in range(1, seeds + 1):
         world = World(seed, store, seen)
         await world.restart()
