@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from handrail import HandrailError
-from handrail.host import HostLimits
+from handrail.host import HostLimits, api, limits
 from tests.host.serving import eventually, hosted
 
 JSON = {"Content-Type": "application/json"}
@@ -102,6 +102,24 @@ async def test_a_reader_that_takes_nothing_holds_up_no_run_and_is_not_buffered_f
             await asyncio.sleep(0)
         assert site.host.meter.open_streams == 1
     await eventually(lambda: site.host.meter.open_streams == 0)
+
+
+async def test_a_body_that_never_ends_is_408(site, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.01)
+    reader, writer = await asyncio.open_connection("127.0.0.1", site.http.base_url.port)
+    writer.write(b"POST /v1/runs HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+    assert (await reader.read()).startswith(b"HTTP/1.1 408")
+    writer.close()
+
+
+async def test_a_request_waits_only_so_long_for_its_run(site, monkeypatch):
+    monkeypatch.setattr(api, "PATIENCE_SECONDS", 0.01)
+    view = await (await site.user()).run("slowly")
+    site.desk.gate.touch()
+    assert (view["status"], (await (await site.runtime.attach(view["run"])).result()).status) == (
+        "running",
+        "completed",
+    )
 
 
 def test_a_limit_must_be_above_zero():

@@ -1,5 +1,6 @@
 """The JSON API. Each route reads a request, makes one call on the caller's `Access`, and writes the answer."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
@@ -22,8 +23,11 @@ from handrail.wire import Accepted, ErrorBody, RunView, ToolView
 router = APIRouter(prefix="/v1", responses=REFUSALS)
 probes = APIRouter()
 
+# A queued turn may not begin for days, and proxies commonly give up on a request after a minute.
+PATIENCE_SECONDS = 55.0
+
 Key = Annotated[str | None, Header(alias="Idempotency-Key", description="The same key returns the same run.")]
-Patience = Annotated[bool, Query(description="Answer with the whole run, once it has ended or waits. Needs read.")]
+Patience = Annotated[bool, Query(description="Answer with the whole run when it ends or waits, or in 55 s.")]
 PageSize = Annotated[int, Query(ge=1, le=1000)]
 Seq = Annotated[int, Query(ge=0, description="The seq of the last event that the reader has.")]
 
@@ -225,9 +229,13 @@ def _check_patience(access: Access, wait: bool) -> None:
 
 
 async def _answer(access: Access, handle: Handle[Any], wait: bool) -> Response:
-    if wait:
-        return encoded(_view(access, await access.outcome(handle)))
-    return encoded(Accepted(handle.id, await access.origin(handle)))
+    if not wait:
+        return encoded(Accepted(handle.id, await access.origin(handle)))
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            return encoded(_view(access, await access.outcome(handle)))
+    except TimeoutError:
+        return encoded(_view(access, await access.inspect(handle.id)))
 
 
 def _view(access: Access, result: Result[Any]) -> RunView:

@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutinefunction
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
 
 from handrail.errors import HandrailError, invalid_config
 from handrail.host.access import Access
 from handrail.host.caller import Caller
 from handrail.host.limits import HostLimits, Meter
-from handrail.host.refusals import log, unauthenticated
+from handrail.host.refusals import log, log_setback, unauthenticated
 from handrail.host.tokens import Tokens
 from handrail.runtime.runtime import Runtime
 
@@ -46,7 +47,8 @@ class Host:
         if self.authenticate is None:
             scheme, _, secret = request.headers.get("authorization", "").partition(" ")
             return await self.tokens.verify(secret.strip()) if scheme.lower() == "bearer" else None
-        found = self.authenticate(request)
+        is_async = iscoroutinefunction(self.authenticate)
+        found = self.authenticate(request) if is_async else await run_in_threadpool(self.authenticate, request)
         caller = await found if isawaitable(found) else found
         if not isinstance(caller, Caller | None):
             raise invalid_config(f"authenticate must return a Caller or None, not {type(caller).__name__}")
@@ -94,8 +96,8 @@ class Host:
     async def _recover(self) -> None:
         try:
             results = await self.runtime.recover()
-        except HandrailError as error:
-            log.warning("could not look for runs to recover: %s", error)
+        except Exception as error:
+            log_setback("could not look for runs to recover", error)
             return
         stuck = {result.run: result.error for result in results if result.error and result.status != "failed"}
         for run in stuck.keys() - self._unrecoverable:
@@ -103,8 +105,18 @@ class Host:
         self._unrecoverable = set(stuck)
 
 
+def _is_forgeable(request: Request) -> bool:
+    """Whether any web page could have sent it, with the cookies that an application's `authenticate` may read."""
+    headers = request.headers
+    is_from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    was_preflighted = "authorization" in headers or headers.get("content-type", "").startswith("application/json")
+    return request.method == "POST" and is_from_elsewhere and not was_preflighted
+
+
 async def _access(request: Request) -> Access:
     host = Host.of(request)
+    if host.authenticate and _is_forgeable(request):
+        raise HandrailError("PERMISSION_DENIED", "a request from another site must have Content-Type: application/json")
     return host.admit(request, await host.identify(request))
 
 

@@ -1,5 +1,6 @@
 """The bounds on what one request, one principal and all callers together may cost a host process."""
 
+import asyncio
 import math
 import re
 import time
@@ -15,6 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from handrail.definitions.policy import Principal
 from handrail.errors import invalid_config
 from handrail.host.refusals import Refusal, response_to
+
+BODY_SECONDS = 60.0
 
 _NOT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 
@@ -79,7 +82,7 @@ class Meter:
 
 
 class BoundedBodies:
-    """Middleware that refuses a body that is too large or too deep before anything parses it."""
+    """Middleware that refuses a body that is too large, deep or slow before anything parses it."""
 
     def __init__(self, app: ASGIApp, limits: HostLimits) -> None:
         self._app = app
@@ -89,7 +92,11 @@ class BoundedBodies:
         if scope["type"] != "http" or scope["method"] in ("GET", "HEAD"):
             return await self._app(scope, receive, send)
         try:
-            unread = [await self._read(Headers(scope=scope), receive)]
+            async with asyncio.timeout(BODY_SECONDS):
+                unread = [await self._read(Headers(scope=scope), receive)]
+        except TimeoutError:
+            late = Refusal(408, "TIMEOUT", f"the body took more than {BODY_SECONDS:g} seconds", {"Connection": "close"})
+            return await response_to(late)(scope, receive, send)
         except Refusal as refusal:
             return await response_to(refusal)(scope, receive, send)
 

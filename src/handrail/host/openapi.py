@@ -41,6 +41,7 @@ REFUSALS: Responses = {
         401: "No valid credentials.",
         403: "A capability or an agent that the caller lacks.",
         404: "No such object, or another's.",
+        408: "The body took too long to arrive.",
         409: "The thread waits, the key was used with other input, the digest is wrong or the definitions changed.",
         413: "Too large.",
         422: "Malformed, or nested too deep.",

@@ -37,6 +37,11 @@ class Refusal(HandrailError):
         self.headers = headers
 
 
+def log_setback(what: str, error: Exception) -> None:
+    """For background work, which is tried again whatever went wrong."""
+    log.warning("%s: %s", what, error, exc_info=None if isinstance(error, HandrailError) else error)
+
+
 def unauthenticated(message: str) -> Refusal:
     return Refusal(401, "PERMISSION_DENIED", message, {"WWW-Authenticate": "Bearer"})
 

@@ -15,6 +15,8 @@ from handrail.host.app import serving
 
 # How long a request may take to finish at shutdown. The runs themselves are always waited for.
 _GRACE_SECONDS = 10
+# Longer than clients and proxies commonly keep an idle connection, so that they never reuse one as it closes.
+_KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
 
 
@@ -40,6 +42,7 @@ def run(app: FastAPI, address: str, port: int, on_start: Callable[[str], Awaitab
         access_log=False,
         server_header=False,
         backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     allow_many_connections()

@@ -11,7 +11,7 @@ from handrail.host.channels.mailbox import Letter, Mailbox, Mailboxes, decode
 from handrail.host.channels.round import Round
 from handrail.host.documents import every_document
 from handrail.host.host import Host
-from handrail.host.refusals import Refusal, log
+from handrail.host.refusals import Refusal, log_setback
 from handrail.messages import storable
 
 MAX_TEXT = 40_000
@@ -59,8 +59,8 @@ class Courier:
             while True:
                 try:
                     await self._sweep()
-                except HandrailError as error:
-                    log.warning("channel %s could not read its mailboxes: %s", self._channel.name, error)
+                except Exception as error:
+                    log_setback(f"channel {self._channel.name} could not read its mailboxes", error)
                 await asyncio.sleep(SWEEP_SECONDS)
         finally:
             tasks = [task for _, task in self._rounds.values()]
@@ -102,8 +102,7 @@ class Courier:
         try:
             await each.go()
         except Exception as error:
-            name, is_foreign = self._channel.name, not isinstance(error, HandrailError)
-            log.warning("channel %s will try thread %s again: %s", name, thread, error, exc_info=is_foreign)
+            log_setback(f"channel {self._channel.name} will try thread {thread} again", error)
         finally:
             del self._rounds[thread]
 
