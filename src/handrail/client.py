@@ -5,12 +5,13 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from itertools import count
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 from msgspec import DecodeError, json
 
 from handrail.definitions.shape import json_text
+from handrail.engine.opening import IfWaiting
 from handrail.errors import HandrailError, invalid_config, needs_extra
 from handrail.journal.events import Event
 from handrail.journal.values import Wait
@@ -24,7 +25,6 @@ with needs_extra("client", "the client"):
 __all__ = ["Client", "RemoteRun", "RunView", "ToolView"]
 
 T = TypeVar("T")
-IfWaiting = Literal["raise", "withdraw", "queue"]
 
 _PASSING = (429, 502, 503, 504)
 _LONGEST_PAUSE_SECONDS = 5.0

@@ -148,6 +148,13 @@ async def test_a_failed_run_ends_with_an_error(site, path, chat):
     assert "MODEL_FAILED" in json.dumps(last)
 
 
+async def test_a_run_that_is_erased_while_it_is_watched_ends_with_an_error(site):
+    async with (await site.user()).stream(AI_SDK, ai_sdk("refund it")) as stream:
+        await stream.until("data-wait")
+        await site.runtime.erase("ann")
+        assert "NOT_FOUND" in (await stream.until("error"))[-1]["errorText"]
+
+
 @BOTH
 async def test_each_reply_of_a_person_is_told_once(site, path, chat):
     ann, lead = await site.user(), await site.staff()

@@ -46,6 +46,13 @@ async def test_a_malformed_body_is_422_and_names_the_cause(site, body, cause):
     assert cause in refused.json()["error"]["message"]
 
 
+async def test_a_body_with_too_many_values_is_413_but_commas_in_text_are_not_values(site):
+    ann = await site.user()
+    refused = await ann.ask("POST", "/v1/ai-sdk/triage", {"id": "t", "messages": [{}] * 20_000})
+    assert (refused.status_code, "20,000 values" in refused.text) == (413, True)
+    assert (await ann.run("a," * 30_000))["status"] == "completed"
+
+
 async def test_json_that_is_sent_as_a_form_is_told_so(site):
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     refused = await (await site.user()).ask("POST", "/v1/runs", headers=form, content=b'{"agent": "triage"}')

@@ -1,13 +1,14 @@
 """The one place that decides what a caller may start, read and answer. Every way in goes through it."""
 
 from collections.abc import AsyncGenerator, Iterator
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
 from handrail.definitions.agent import Child
 from handrail.definitions.graph import Node
 from handrail.definitions.policy import Principal
+from handrail.engine.opening import IfWaiting
 from handrail.errors import HandrailError
 from handrail.host.caller import Caller, Capability
 from handrail.host.disclosure import public_event, public_messages, public_result, public_turn, public_wait
@@ -20,8 +21,6 @@ from handrail.runtime.records import ThreadInfo
 from handrail.runtime.result import Result
 from handrail.runtime.runtime import Runtime
 from handrail.wire import ToolView
-
-IfWaiting = Literal["raise", "withdraw", "queue"]
 
 # A channel's thread has an id that can be worked out, so no caller may take it first.
 CHANNEL_THREADS = "channel-"

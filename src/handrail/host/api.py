@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from handrail.host.access import Access, IfWaiting
+from handrail.engine.opening import IfWaiting
+from handrail.host.access import Access
 from handrail.host.host import CallerAccess, Host
 from handrail.host.openapi import REFUSALS, encoded, sends, streams
 from handrail.host.refusals import Refusal

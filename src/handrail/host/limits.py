@@ -19,7 +19,7 @@ from handrail.host.refusals import Refusal, response_to
 
 BODY_SECONDS = 60.0
 
-_NOT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
+_NOT_STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{},]++', re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,7 @@ class HostLimits:
 
     max_body_bytes: int = 1_048_576
     max_nesting: int = 64
+    max_values: int = 20_000
     requests_per_second: float = 100
     burst: int = 1000
     max_streams: int = 10_000
@@ -116,19 +117,21 @@ class BoundedBodies:
             self._check_size(len(body))
             more = message.get("more_body", False)
         if not headers.get("content-type", "").startswith(("application/x-www-form-urlencoded", "multipart/")):
-            self._check_nesting(body)
+            self._check_structure(body)
         return {"type": "http.request", "body": bytes(body)}
 
     def _check_size(self, size: int) -> None:
         if size > (most := self._limits.max_body_bytes):
             raise Refusal(413, "LIMIT_EXCEEDED", f"the body is larger than {most:,} bytes")
 
-    def _check_nesting(self, body: bytearray) -> None:
-        most = self._limits.max_nesting
-        if body.count(b"[") + body.count(b"{") > most:
-            depths = accumulate(1 if bracket in b"[{" else -1 for bracket in _NOT_BRACKETS.sub(b"", body))
-            if any(depth > most for depth in depths):
-                raise Refusal(422, "INVALID_INPUT", f"the body is nested more than {most} deep")
+    def _check_structure(self, body: bytearray) -> None:
+        structure = _NOT_STRUCTURE.sub(b"", body)
+        # Validation makes an error of each bad value, which costs a thousand times the bytes that were sent.
+        if structure.count(b",") >= (most := self._limits.max_values):
+            raise Refusal(413, "LIMIT_EXCEEDED", f"the body has more than {most:,} values")
+        depths = accumulate(1 if bracket in b"[{" else -1 for bracket in structure.replace(b",", b""))
+        if any(depth > self._limits.max_nesting for depth in depths):
+            raise Refusal(422, "INVALID_INPUT", f"the body is nested more than {self._limits.max_nesting} deep")
 
 
 def _too_many(message: str, seconds: float = 1) -> Refusal:

@@ -12,6 +12,7 @@ from fastapi import FastAPI
 
 from handrail.errors import invalid_config
 from handrail.host.app import serving
+from handrail.host.refusals import log
 
 # How long a request may take to finish at shutdown. The runs themselves are always waited for.
 _GRACE_SECONDS = 10
@@ -59,6 +60,8 @@ async def _serve(
     def stop() -> None:
         if server.should_exit and task:
             task.cancel()
+        else:
+            log.warning("Stopping once the runs in hand have ended. Press Ctrl-C again to leave them for recovery.")
         server.should_exit = True
 
     for number in uvicorn.server.HANDLED_SIGNALS:

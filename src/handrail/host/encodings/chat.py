@@ -10,10 +10,12 @@ from fastapi import Request
 from msgspec import convert, json
 
 from handrail.engine.ids import run_of_wait
+from handrail.engine.opening import IfWaiting
 from handrail.engine.waits import shown_arguments
 from handrail.errors import HandrailError
-from handrail.host.access import Access, IfWaiting
+from handrail.host.access import Access
 from handrail.host.host import Host
+from handrail.host.refusals import message_of
 from handrail.journal.events import Event
 from handrail.journal.values import Wait
 from handrail.runtime.handle import Handle
@@ -105,6 +107,15 @@ class Telling:
 
     async def frames(self) -> AsyncGenerator[bytes, None]:
         yield b"".join(self._out.begin(self._run))
+        try:
+            async for told in self._until_the_users_turn():
+                yield told
+        except HandrailError as error:
+            # These clients take a stream that merely stops for a finished answer.
+            failure = {"code": error.code, "message": message_of(error, self._access.caller.is_staff)}
+            yield b"".join((*self._close_text(), *self._out.finish({"error": failure}, self._seq)))
+
+    async def _until_the_users_turn(self) -> AsyncGenerator[bytes, None]:
         while True:
             async for event in self._access.events(self._place.handle, self._seq, through_waits=False):
                 if told := self._take(event):
