@@ -13,7 +13,8 @@ from handrail.cli import app
 from handrail.testing import handoff_to
 from tests.engine.desk import Shop, agent, in_memory
 
-HOSTILE = 'direction TB style a:#f00; "] --> x\n%%{init: {}}%% <img src=x> `**b**` _i_ $$x$$ #35; &lt; fa:fa-car \\N |\x1b[2J\\'
+HOSTILE = 'direction TB style a:#f00; "] --> x\n%%{init: {}}%% <img src=x> `**b**` _i_ '
+HOSTILE += "$$x$$ #35; &lt; fa:fa-car \\N |\x1b[2J\\"
 
 
 def support():
