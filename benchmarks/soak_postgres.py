@@ -81,17 +81,22 @@ class Soak:
         return execute(self.cluster.url, f"SELECT count(*) FROM handrail_runs WHERE {where}", values)[0][0]
 
     async def caught_at_work(self):
-        """Stops a worker while it has runs, and gives it with them."""
-        while True:
-            for worker in self.workers:
-                if self.count("status = 'running' AND owner = %s", worker.owner):
-                    worker.send_signal(signal.SIGSTOP)
-                    await asyncio.sleep(0.2)
-                    sql = "SELECT id FROM handrail_runs WHERE status = 'running' AND owner = %s"
-                    if runs := [run for (run,) in execute(self.cluster.url, sql, (worker.owner,))]:
-                        return worker, runs
-                    worker.send_signal(signal.SIGCONT)
-            await asyncio.sleep(0.02)
+        """Stops a worker inside a write, and gives it with the runs that it has."""
+        worker = await until(lambda: next(filter(self.stopped_if_writing, self.workers), None))
+        await asyncio.sleep(0.2)
+        sql = "SELECT id FROM handrail_runs WHERE status = 'running' AND owner = %s"
+        runs = [run for (run,) in execute(self.cluster.url, sql, (worker.owner,))]
+        assert runs, "a worker that is inside a write has no run"
+        return worker, runs
+
+    def stopped_if_writing(self, worker):
+        if not self.desk.is_writing(worker):
+            return False
+        worker.send_signal(signal.SIGSTOP)
+        time.sleep(0.02)
+        if not (is_writing := self.desk.is_writing(worker)):
+            worker.send_signal(signal.SIGCONT)
+        return is_writing
 
     async def taken_over(self, what, worker, runs):
         began = time.monotonic()
@@ -124,7 +129,7 @@ class Soak:
         return [[event async for event in (await self.front.attach(run)).events()] for run in runs]
 
     async def restart_database(self, how=signal.SIGINT):
-        await until(lambda: self.count("status = 'running'"))
+        await until(lambda: any(map(self.desk.is_writing, self.workers)))
         await asyncio.to_thread(self.cluster.stop, how)
         await asyncio.sleep(1)
         await asyncio.to_thread(self.cluster.start)
@@ -133,6 +138,7 @@ class Soak:
         await self.restart_database(signal.SIGQUIT)
 
     async def deploy(self):
+        await until(lambda: any(map(self.desk.is_writing, self.workers)))
         for index, old in enumerate(self.workers):
             assert old.returncode is None, f"a worker did not carry on: {old.said()}"
             old.terminate()
@@ -157,6 +163,7 @@ class Soak:
         spent = CALL_MICROS * sum(int(order.split()[1]) % 4 == 0 for order in self.desk.lines("calls"))
         assert spent <= await self.front.spent(self.budget) <= self.budget.max_cost_micros, "a budget was overspent"
         assert statuses["over budget"], "the budget never ran out, so it was not tested"
+        assert self.resolved, "no write was interrupted, so that was not tested"
         self.figures |= {f"turns {status}": count for status, count in statuses.items()}
         self.figures |= {"writes": len(refunds), "interrupted writes that staff resolved": self.resolved}
         self.figures["micros spent of the budget"] = f"{spent:,} of {self.budget.max_cost_micros:,}"

@@ -4,6 +4,7 @@ A message's first word chooses what happens. Each refund is a line in a ledger, 
 """
 
 import asyncio
+import itertools
 import os
 import sys
 import time
@@ -29,7 +30,9 @@ class Desk:
         async def refund(order: str) -> str:
             """Refund an order."""
             self.note("refunds", order)
+            self.writing(1)
             await self._pause(order, "write")
+            self.writing(-1)
             return "refunded"
 
         model = FunctionModel(self._respond, cost_micros=CALL_MICROS, record=False)
@@ -53,6 +56,12 @@ class Desk:
         if order.startswith(where):
             self.note("paused", order)
             await until(lambda: (self.folder / "go").exists())
+
+    def writing(self, change):
+        self.note(f"writing-{os.getpid()}", change)
+
+    def is_writing(self, process):
+        return sum(map(int, self.lines(f"writing-{process.pid}"))) > 0
 
     def go_on(self):
         (self.folder / "go").touch()
@@ -93,6 +102,7 @@ class Processes:
         self._environment = {"DESK_STORE": store, "DESK_FOLDER": str(folder), "DESK_SECONDS": str(seconds)}
         self._folder = Path(folder)
         self._started = []
+        self._numbers = itertools.count()
 
     async def __aenter__(self):
         return self
@@ -104,7 +114,7 @@ class Processes:
             await process.wait()
 
     async def start(self, command, *options, version="1", app=f"{__name__}:runtime"):
-        log = self._folder / f"{command}-{len(self._started)}.log"
+        log = self._folder / f"{command}-{next(self._numbers)}.log"
         with log.open("w") as output:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "handrail.cli", command, app, *map(str, options)),

@@ -75,9 +75,10 @@ async def test_one_host_takes_a_turn_and_another_streams_it_and_takes_its_approv
 
 def test_a_process_that_never_enqueues_does_not_import_procrastinate(postgres_url, tmp_path):
     program = f"""
-import asyncio, sys
+import asyncio, logging, sys
 from handrail import Agent, Runtime
 from handrail.testing import ScriptedModel, say
+logging.getLogger("psycopg.pool").disabled = True  # It warns if a loop ends while it is still connecting.
 runtime = Runtime([Agent("a", model=ScriptedModel([say("hi")]))], store={postgres_url!r})
 for attempt in (runtime.run("a", "hello", principal="ann"), runtime.threads()):
     asyncio.run(attempt)  # Each loop ends with the runtime still open.

@@ -16,6 +16,7 @@ from handrail.runtime.result import Result
 from handrail.runtime.scheduler import POLL_SECONDS, Unbegun
 from handrail.stores.protocol import Broadcaster, Row, RunRecord, Store, ThreadRecord
 
+_UNENDED = ("running", "waiting")
 _SLOWEST_POLL_SECONDS = 0.25
 _SLOWEST_WAITING_POLL_SECONDS = 2.0
 
@@ -91,6 +92,9 @@ class Reading:
         if reader.replay.run is None:
             await self.run_record(run)
             raise e.damaged(record.origin, record.seq)
+        if reader.status in _UNENDED and record.status not in _UNENDED:
+            await self.run_record(run)
+            raise e.damaged(reader.replay.thread, reader.seq)  # It ended, so the row that says so is lost.
         result = Result.of(reader.replay.run, self._driver.deployment.graph)
         result.input_accepted = unbegun.input_accepted
         return result
@@ -104,7 +108,7 @@ class Reading:
                 for event in replay.fold(e.decode(row.body, record.id, row.seq), row.seq, row.time)
             ]
 
-    async def events(self, run: str, after: int, through_waits: bool, feed: Feed | None) -> AsyncIterator[Event]:
+    async def events(self, run: str, after: int, through_waits: bool, feed: Feed | None) -> AsyncGenerator[Event, None]:
         """A run's events, from the store or, while this process works on it, from its feed."""
         reader, pause, text = None, POLL_SECONDS, None
         while True:

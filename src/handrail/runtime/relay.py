@@ -4,6 +4,7 @@ A message may be lost, and nothing rests on one: a reader that misses text gets 
 """
 
 import asyncio
+import time
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
@@ -17,6 +18,7 @@ from handrail.stores.protocol import MAX_BROADCAST_BYTES, Broadcaster, Row
 
 Place = tuple[str, int]
 
+# News goes out at once after a quiet spell, and otherwise this often, for all runs together.
 _GATHER_SECONDS = 0.02
 # JSON may spend six bytes on a character.
 _PIECE_CHARACTERS = 1000
@@ -53,6 +55,7 @@ class Relay:
         self._drafts: dict[str, tuple[Place, list[Delta]]] = {}
         self._untold: dict[Feed, _Cursor] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._told_at = 0.0
         self._loop: asyncio.AbstractEventLoop | None = None
         driver.observers.append(self._follow)
         store.on_broadcast = self._hear
@@ -70,12 +73,13 @@ class Relay:
 
         def mark() -> None:
             self._untold[feed] = cursor
-            self._timer = self._timer or loop.call_later(_GATHER_SECONDS, self._tell)
+            self._timer = self._timer or loop.call_later(self._told_at + _GATHER_SECONDS - time.monotonic(), self._tell)
 
         feed.on_publish = mark
 
     def _tell(self) -> None:
         cursors, self._untold, self._timer = self._untold.values(), {}, None
+        self._told_at = time.monotonic()
         self._store.broadcast(list(_packed(notice for cursor in cursors for notice in _news(cursor))))
 
     def _hear(self, message: str) -> None:

@@ -32,13 +32,14 @@ _STANDING = f"""
     FROM owners, greatest(pg_postmaster_start_time(), ?::timestamptz) AS back WHERE id = ?"""
 _OWNERS = "SELECT DISTINCT owner FROM runs WHERE status = 'running'"
 _RUNNING_FOR = "SELECT id FROM runs WHERE status = 'running' AND owner IS NOT DISTINCT FROM ? ORDER BY id"
+# A queue can grow far faster than the planner's statistics. EXCEPT cannot be planned as a nested loop, as a join can.
 _STRANDED = f"""
-    SELECT min(id) FROM runs r WHERE status = 'queued'
-    AND NOT EXISTS (SELECT FROM runs WHERE root = r.root AND status = 'running')
-    AND NOT EXISTS (SELECT FROM waits w JOIN threads t ON t.id = w.thread WHERE t.root = r.root)
-    AND NOT EXISTS (
-        SELECT FROM procrastinate_jobs WHERE status = 'todo' AND queue_name = '{QUEUE}' AND args->>'root' = r.root)
-    GROUP BY root ORDER BY 1"""
+    SELECT (SELECT min(id) FROM runs WHERE root = idle.root AND status = 'queued') FROM (
+        SELECT root FROM runs WHERE status = 'queued'
+        EXCEPT SELECT root FROM runs WHERE status = 'running'
+        EXCEPT SELECT (SELECT root FROM threads WHERE id = w.thread) FROM waits w
+        EXCEPT SELECT args->>'root' FROM procrastinate_jobs WHERE status = 'todo' AND queue_name = '{QUEUE}'
+    ) AS idle ORDER BY 1"""
 
 
 class PostgresStore(SQLStore):
@@ -208,7 +209,8 @@ def _holding(sql: str) -> list[str]:
     picked = sql.removeprefix("INSERT INTO doomed")
     if picked == sql:
         return [sql]
-    return [f"{sql} FOR UPDATE", f"DELETE FROM doomed d WHERE NOT EXISTS (SELECT FROM ({picked}) p WHERE p.id = d.id)"]
+    spared = f"SELECT id FROM doomed EXCEPT SELECT id FROM ({picked}) AS picked"
+    return [f"{sql} FOR UPDATE", f"DELETE FROM doomed WHERE id IN ({spared})"]
 
 
 def _escaped(statement: Statement) -> Statement:

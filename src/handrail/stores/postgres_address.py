@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import psycopg
+from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from handrail.errors import HandrailError, invalid_config
@@ -57,10 +58,13 @@ class Address:
         where = ":".join(given[part] for part in ("host", "port") if part in given)
         return cls(f"postgresql://{where}/{given.get('dbname', '')}", pooled, pooled | direct)
 
-    def unavailable(self, cause: BaseException | str) -> Outage:
+    def unavailable(self, cause: BaseException | str) -> HandrailError:
         said = cause.diag.message_primary if isinstance(cause, psycopg.Error) else None
         line = (said or str(cause)).partition("\n")[0].rpartition("failed: ")[2].removeprefix("FATAL:").strip()
-        return Outage(f"cannot use the store {self.name}: {line}")
+        message = f"cannot use the store {self.name}: {line}"
+        # Waiting does not help if it was the data that the server refused.
+        is_refusal = isinstance(cause, psycopg.DataError | psycopg.IntegrityError | errors.ProgramLimitExceeded)
+        return HandrailError("STORAGE_UNAVAILABLE", message) if is_refusal else Outage(message)
 
 
 def _are_ports(*lists: str) -> bool:

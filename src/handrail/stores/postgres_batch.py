@@ -9,7 +9,7 @@ from typing import Any
 import psycopg
 from msgspec import Struct
 
-from handrail.errors import HandrailError
+from handrail.stores.postgres_address import Outage
 from handrail.stores.postgres_link import COMMITTING, Link
 from handrail.stores.postgres_schema import Connection, create_queue, dialect
 from handrail.stores.protocol import RunRecord, Stale
@@ -97,9 +97,10 @@ class Batcher:
         try:
             refused = await self._attempt(batch)
         except Exception as error:
-            is_outage = isinstance(error, HandrailError) and not _is_rolled_back(error.__cause__)
-            if is_outage or len(batch) == 1:
+            is_deadlock = isinstance(error.__cause__, psycopg.errors.DeadlockDetected)
+            if not is_deadlock and (isinstance(error, Outage) or len(batch) == 1):
                 return self._settle(batch, error)
+            # The fault may be one transaction's alone.
             for transaction in batch:
                 await self._send([transaction])
             return None
@@ -179,9 +180,3 @@ async def _defer(connection: Connection, runs: list[RunRecord]) -> None:
         await JobManager(PsycopgConnector()).batch_defer_jobs_async(jobs, connection)
     except ConnectorException as error:
         raise error.__cause__ or error from None
-
-
-def _is_rolled_back(error: BaseException | None) -> bool:
-    """Whether the server is well and refused a statement, which may be the fault of one transaction alone."""
-    kind = (error.sqlstate or "")[:2] if isinstance(error, psycopg.Error) else ""
-    return isinstance(error, psycopg.DataError | psycopg.IntegrityError) or kind in ("40", "54")

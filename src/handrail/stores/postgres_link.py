@@ -36,7 +36,7 @@ _FORGET_THE_LONG_DEAD = "DELETE FROM handrail_owners WHERE beat < now() - interv
 _END_STALLED_COMMITS = f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE application_name = '{COMMITTING}' AND datname = current_database() AND usename = current_user
-    AND wait_event_type = 'Client' AND query_start < now() - interval '5 seconds'"""
+    AND wait_event_type = 'Client' AND greatest(query_start, state_change) < now() - interval '5 seconds'"""
 
 log = logging.getLogger("handrail")
 

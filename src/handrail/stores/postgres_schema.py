@@ -73,6 +73,8 @@ async def create_queue(connection: Connection) -> None:
             await _take_turns(connection)
             if not await has_table(connection, "procrastinate_jobs"):
                 await connection.execute(SchemaManager.get_schema(), prepare=False)
+                # After a burst the planner still takes the queue for empty, and would sort all of it for each job.
+                await connection.execute("ALTER FUNCTION procrastinate_fetch_job_v2 SET enable_sort = off")
 
 
 async def _take_turns(connection: Connection) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, LiteralString
 
 import psycopg
@@ -9,8 +10,8 @@ from procrastinate import PsycopgConnector
 from procrastinate.connector import BaseAsyncConnector, Notify
 from procrastinate.exceptions import ConnectorException, NoResult
 
-from handrail.errors import HandrailError
 from handrail.stores.postgres import RETRY_SECONDS, PostgresStore
+from handrail.stores.postgres_address import Outage
 from handrail.stores.postgres_schema import Connection
 
 
@@ -35,7 +36,7 @@ class StoreConnector(BaseAsyncConnector):
         while True:
             try:
                 return await self._store.link.repeatable(fetch)
-            except HandrailError:
+            except Outage:
                 if not self._store.is_patient:
                     raise
             await asyncio.sleep(RETRY_SECONDS)
@@ -46,7 +47,9 @@ class StoreConnector(BaseAsyncConnector):
         raise NoResult
 
     async def execute_query_async(self, query: LiteralString, **arguments: Any) -> None:
-        await self.execute_query_all_async(query, **arguments)
+        # A worker that leaves during an outage cannot close its jobs. Others will find them stalled.
+        with suppress(Outage):
+            await self.execute_query_all_async(query, **arguments)
 
     async def listen_notify(self, on_notification: Notify, channels: Iterable[str]) -> None:
         heard: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
