@@ -11,7 +11,7 @@ from handrail.definitions.model import model_name
 from handrail.errors import HandrailError
 from handrail.models import HostedModel, ModelError, Prices, resolve_model
 from tests.models.asking import ask, request
-from tests.models.servers import KEY, Raw, StrictServer
+from tests.models.servers import KEY, Raw, StrictServer, provider
 
 BEDROCK = "bedrock:us.anthropic.claude-sonnet-4-6"
 
@@ -49,8 +49,8 @@ for model in resolve_model("openai:gpt-5"), OpenAICompatible("local", base_url="
         print(error)
 """
     hosted, compatible = python(code).splitlines()
-    assert "pip install '.[models]'" in hosted
-    assert "pip install '.[openai]'" in compatible
+    assert "-m pip install 'handrail[models]'" in hosted
+    assert "-m pip install 'handrail[openai]'" in compatible
 
 
 @pytest.mark.parametrize(
@@ -121,3 +121,38 @@ async def test_any_pydantic_ai_model_works_and_can_be_given_a_price():
     await model.aclose()
     assert (model.name, response.text) == (model_name(library), "Be brief.")
     assert response.cost_micros == response.output_tokens * 1000 > 0
+
+
+def google_error(code, status, message, kind="ErrorInfo", **detail):
+    details = [{"@type": f"type.googleapis.com/google.rpc.{kind}", **detail}]
+    return Raw(code, {"error": {"code": code, "status": status, "message": message, "details": details}})
+
+
+DAILY = [{"quotaId": "GenerateRequestsPerDayPerProjectPerModel"}]
+TOO_MANY = "The input token count (1200000) exceeds the maximum number of tokens allowed (1048576)."
+NO_CREDIT = {"type": "invalid_request_error", "message": "Your credit balance is too low to access the Anthropic API."}
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "cause"),
+    [
+        ("gemini", google_error(429, "RESOURCE_EXHAUSTED", "", "RetryInfo", retryDelay="90s"), "again in 90 seconds"),
+        ("gemini", google_error(429, "RESOURCE_EXHAUSTED", "", "QuotaFailure", violations=DAILY), "quota left"),
+        ("gemini", google_error(400, "INVALID_ARGUMENT", "API key not valid.", reason="API_KEY_INVALID"), "API key"),
+        ("gemini", google_error(400, "INVALID_ARGUMENT", TOO_MANY), "context window"),
+        ("anthropic", Raw(400, {"type": "error", "error": NO_CREDIT}), "no credit"),
+    ],
+)
+async def test_a_cause_that_only_the_errors_body_gives_is_named_and_not_retried(kind, error, cause):
+    async with provider(kind) as server:
+        server.script(error)
+        with pytest.raises(ModelError, match=cause):
+            await ask(server)
+    assert len(server.requests) == 1
+
+
+async def test_a_reply_that_gemini_stopped_for_no_stated_reason_is_not_an_answer(waits):
+    candidate = {"content": {"role": "model", "parts": [{"text": "The first half"}]}, "finishReason": "OTHER"}
+    async with provider("gemini") as server:
+        server.script(Raw(200, {"candidates": [candidate]}))
+        assert (await ask(server)).text == "OK."

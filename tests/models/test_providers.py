@@ -1,12 +1,13 @@
 """Every provider's real client, against a server that refuses what that provider would."""
 
 import json
+import re
 from base64 import b64encode
 
 import pytest
 from pydantic import BaseModel, TypeAdapter
 
-from handrail.messages import Media, Message
+from handrail.messages import TURN_SPAN, Media, Message
 from handrail.models import ModelError, ToolSpec
 from tests.models.asking import HELLO, LOOKUP, Screen, ask, both_ways, exchange, request
 from tests.models.servers import KEY, Cut, Raw, Silence
@@ -88,6 +89,27 @@ async def test_files_are_sent_read_out_or_described(server):
     assert b64encode(b"%PDF-1.4").decode() in sent
     assert "\\norder,cents" in sent
     assert "logs.zip (application/zip) was left out" in sent
+
+
+async def test_a_dead_link_or_unreadable_file_fails_its_own_turn_and_no_later_one(server):
+    link, broken = Media("image/png", url=f"{server.url}/expired.png", name="bill"), Media("image/png", data=b"rotten")
+    server.script(*[lambda seen: Raw(400) if re.search("expired|cm90dGVu", seen.raw) else Answer("OK.")] * 9)
+    later = [Message("assistant", "Seen."), Message("user", "And now?", at=TURN_SPAN)]
+    for bad, pictures in ((link, 1), (broken, 0)):
+        sent = Message("user", "Look.", media=(bad, PICTURE))
+        with pytest.raises(ModelError) as failed:
+            await ask(server, sent)
+        assert not failed.value.billed
+        response = await ask(server, sent, *later)
+        assert (response.text, response.cost_micros > 0) == ("OK.", True)
+        assert "(image/png) was left out" in server.requests[-1].raw
+        assert server.requests[-1].raw.count(b64encode(PICTURE.data).decode()) == pictures
+
+
+async def test_a_passing_outage_costs_a_history_none_of_its_files(server):
+    server.script(Raw(500, headers=NOW))
+    await ask(server, Message("user", media=(PICTURE,)), Message("user", "And now?", at=TURN_SPAN))
+    assert b64encode(PICTURE.data).decode() in server.requests[1].raw
 
 
 @both_ways

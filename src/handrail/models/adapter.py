@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream
 from handrail.errors import HandrailError, ModelError, invalid_config, needs_extra
 from handrail.messages import Media, ToolCall, media_bytes, storable
-from handrail.models.failures import Failure
+from handrail.models.failures import Failure, log
 from handrail.models.prices import Prices, Tariff
-from handrail.models.rendering import Prompt
+from handrail.models.rendering import Prompt, with_fewer_files
 
 Client = TypeVar("Client")
 
@@ -174,13 +174,12 @@ class Adapter(Model, Generic[Client]):
         return self._tariff.most(min(tokens, window), max_tokens, any_tier=any_tier)
 
     async def respond(self, request: ModelRequest, stream: TextStream | None) -> ModelResponse:
-        prompt = Prompt(request, self.name, self._takes)
         relay = None if stream is None else Relay(stream)
         async with self._connected() as client:
             settings = self._settings(request)
             if self._tariff and not self._free:
                 settings["max_tokens"] = self._max_tokens(settings)
-            reply, billed_before = await self._persist(client, prompt, settings, relay)
+            prompt, reply, billed_before = await self._persist(client, request, settings, relay)
         text, calls = prompt.read(reply.text, reply.calls)
         if relay and text != reply.text:
             relay.discard()
@@ -198,16 +197,17 @@ class Adapter(Model, Generic[Client]):
         return ModelResponse(text, calls, cost, sent, written, cached, continuation)
 
     async def _persist(
-        self, client: Client, prompt: Prompt, settings: dict[str, Any], relay: Relay | None
-    ) -> tuple[Reply, bool]:
-        """The first good reply, and whether a failed attempt before it may have been charged."""
+        self, client: Client, request: ModelRequest, settings: dict[str, Any], relay: Relay | None
+    ) -> tuple[Prompt, Reply, bool]:
+        """The first good reply with its prompt, and whether a failed attempt before it may have been charged."""
+        prompt = Prompt(request, self.name, self._takes)
         timeout = settings.pop("timeout", self._timeout)
         retries = settings.pop("max_retries", self._retries)
         attempts, billed = 0, False
         while True:
             try:
                 async with asyncio.timeout(timeout):
-                    return await self._attempt(client, prompt, dict(settings), relay), billed
+                    return prompt, await self._attempt(client, prompt, dict(settings), relay), billed
             except TimeoutError:
                 failure = Failure(f"did not answer within {timeout:g} seconds", retry=True, billed=True)
             except Failure as failed:
@@ -218,6 +218,10 @@ class Adapter(Model, Generic[Client]):
                 relay.discard()
             problem = f'model "{self.name}" {failure.problem}'
             if not failure.retry or attempts > retries:
+                if failure.of_content and (lighter := with_fewer_files(request, self._takes)):
+                    log.warning("%s. Asking again without files from earlier turns.", problem)
+                    request, prompt = lighter, Prompt(lighter, self.name, self._takes)
+                    continue
                 raise ModelError(problem + (f" (tried {attempts} times)" if attempts > 1 else ""), billed=billed)
             if failure.wait is not None and failure.wait > _LONGEST_WAIT_SECONDS:
                 raise ModelError(f"{problem}; it asks to be tried again in {failure.wait:.0f} seconds", billed=billed)

@@ -139,9 +139,8 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
                         reader.add(chunk)
             return reader.reply()
         except openai.APIStatusError as error:
-            raise failures.http_failure(
-                error.status_code, error.response.headers, error.body, [self._api_key]
-            ) from None
+            wait = failures.retry_after(error.response.headers)
+            raise failures.http_failure(error.status_code, wait, error.body, [self._api_key]) from None
         except openai.APIConnectionError as error:
             if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
                 raise failures.unreachable(server_of(self._base_url)) from None

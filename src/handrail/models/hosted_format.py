@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from traceback import walk_tb
 from typing import Any, cast
 
 from pydantic_ai import exceptions
 from pydantic_ai import messages as library
 from pydantic_ai.direct import model_request, model_request_stream
-from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.models import Model, ModelRequestParameters, download_item, infer_model
 from pydantic_ai.providers import infer_provider_class
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
@@ -142,7 +143,9 @@ def _reply(response: library.ModelResponse) -> Reply:
         raise failures.refused()
     if response.finish_reason == "length":
         raise failures.truncated()
-    if response.finish_reason == "error" or response.state != "complete":
+    # Gemini's "OTHER" is a stop that the model did not choose, and the library gives it no reason.
+    was_stopped = (response.provider_details or {}).get("finish_reason") == "OTHER"
+    if was_stopped or response.finish_reason == "error" or response.state != "complete":
         raise failures.broken_off()
     text = "".join(part.content for part in response.parts if isinstance(part, library.TextPart))
     calls = [ToolCall(call.tool_name, storable(call.args_as_json_str())) for call in response.tool_calls]
@@ -164,8 +167,12 @@ def _is_signed(part: library.ModelResponsePart) -> bool:
 
 
 def _failure(error: Exception, model: Model) -> Failure:
-    if isinstance(error, exceptions.ModelHTTPError) and not error.in_stream:
-        return failures.http_failure(error.status_code, error.headers or {}, error.body, _keys(model))
+    # The library fetches some links itself, and its errors for those have no type of their own. A link may be secret.
+    if any(frame.f_code is download_item.__code__ for frame, _ in walk_tb(error.__traceback__)):
+        problem = f"was not asked: a linked file could not be downloaded ({type(error).__name__})"
+        return Failure(f"{problem}; give a public address that works, or the file's bytes", of_content=True)
+    if isinstance(error, exceptions.ModelHTTPError):
+        return replace(_http_failure(error, model), billed=error.in_stream)
     # boto3's error comes through unwrapped, and boto3 may not be installed.
     if isinstance(error, exceptions.ModelAuthenticationError) or type(error).__name__ == "NoCredentialsError":
         return Failure("has no credentials that its provider accepts; check the API key or cloud profile")
@@ -181,7 +188,22 @@ def _failure(error: Exception, model: Model) -> Failure:
         return failures.broken_off()
     failures.log_explanation(f"{type(error).__name__}: {error}", _keys(model))
     problem = f'failed in its client library ({type(error).__name__}); the log "handrail.models" has the reason'
-    return Failure(problem, billed=not isinstance(error, exceptions.UserError | exceptions.ModelRequestRejectedError))
+    unsent = isinstance(error, exceptions.UserError | exceptions.ModelRequestRejectedError)
+    return Failure(problem, billed=not unsent, of_content=True)
+
+
+def _http_failure(error: exceptions.ModelHTTPError, model: Model) -> Failure:
+    """The library knows what each provider means, which its status does not always say."""
+    status = error.status_code
+    if isinstance(error, exceptions.ModelQuotaExceededError):
+        return failures.out_of_credit(status)
+    if isinstance(error, exceptions.ModelContextWindowExceededError):
+        return failures.too_long(status)
+    if isinstance(error, exceptions.ModelAuthenticationError):
+        return failures.denied(status)
+    if isinstance(error, exceptions.ModelUnavailableError | exceptions.ModelRateLimitError):
+        return failures.busy(status, error.retry_after)
+    return failures.http_failure(status, error.retry_after, error.body, _keys(model))
 
 
 def _keys(model: Model) -> Iterator[object]:

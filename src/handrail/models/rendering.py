@@ -91,6 +91,28 @@ class Prompt:
         return digest.hexdigest()
 
 
+def with_fewer_files(request: ModelRequest, takes: Callable[[Media], bool]) -> ModelRequest | None:
+    """The request without its earlier turns' links or, if it has none, their files. None if it has neither.
+
+    A link that has expired, or a file that the provider cannot open, would otherwise fail every later turn.
+    """
+    now = max((message.turn for message in request.messages), default=0)
+    earlier = [item for message in request.messages if message.turn < now for item in message.media if takes(item)]
+    suspects = [item for item in earlier if item.url] or earlier
+
+    def without_them(message: Message) -> Message:
+        gone = [item for item in message.media if message.turn < now and item in suspects]
+        notes = [f"[Attached file {_label(item)} was left out: it could not be sent again.]" for item in gone]
+        kept = tuple(item for item in message.media if item not in gone)
+        return replace(message, content="\n\n".join([message.content, *notes]), media=kept) if gone else message
+
+    return replace(request, messages=list(map(without_them, request.messages))) if suspects else None
+
+
+def _label(item: Media) -> str:
+    return f"{item.name or item.url or 'unnamed'} ({item.media_type})"
+
+
 def _is_plain_object(schema: Mapping[str, Any]) -> bool:
     return "properties" in schema and schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref"))
 
@@ -135,7 +157,7 @@ def _legal_user_message(text: str, media: Sequence[Media], takes: Callable[[Medi
     for item in media:
         if takes(item):
             continue
-        label = f"{item.name or item.url or 'unnamed'} ({item.media_type})"
+        label = _label(item)
         if item.data is not None and (item.media_type.startswith("text/") or item.media_type == "application/json"):
             texts.append(f"Attached file {label}:\n{item.data.decode('utf-8-sig', 'replace')}")
         else:
