@@ -77,6 +77,9 @@ async def workspace(tmp_path, monkeypatch):
     monkeypatch.setattr(rounds, "FIRST_RETRY_SECONDS", 0.01)
     workspace = Workspace()
     async with listening(workspace.app) as url:
+        # Slack's framework reads these, and would then ask Slack about each event before taking it.
+        monkeypatch.setenv("SLACK_BOT_TOKEN", TOKEN)
+        monkeypatch.setenv("SLACK_API_URL", f"{url}/api/")
         channel = Slack("triage", bot_token=TOKEN, signing_secret=SIGNING_SECRET, api_url=f"{url}/api/")
         async with hosted(tmp_path, str(tmp_path / "desk.db"), channels=[channel]) as workspace.site:
             yield workspace
@@ -87,7 +90,10 @@ async def test_it_answers_slacks_challenge_and_refuses_a_bad_or_old_signature(wo
     assert (await workspace.request(challenge)).json() == {"challenge": "abc"}
     for wrong in ({"age": 400}, {"secret": "other"}, {"headers": {"X-Slack-Request-Timestamp": "now"}}):
         assert (await workspace.request(challenge, **wrong)).status_code == 401
-    assert (await workspace.site.http.post("/channels/slack", content=b"{\xff")).status_code == 401
+    headers = {"X-Slack-Request-Timestamp": str(int(time.time())), "X-Slack-Signature": "v0=0"}
+    for sent in ({}, headers):
+        assert (await workspace.site.http.post("/channels/slack", content=b"{\xff", headers=sent)).status_code == 401
+    assert (await workspace.request({"type": "app_rate_limited"})).status_code == 200
 
 
 async def test_an_event_is_acknowledged_before_its_turn_ends_and_its_retries_start_nothing(workspace):
@@ -106,7 +112,7 @@ async def test_an_event_that_could_not_be_stored_is_not_acknowledged(workspace):
 
     store = workspace.site.runtime.store
     store.swap_document = down
-    assert await workspace.event("hi") == [500, 200]
+    assert await workspace.event("hi") == [503, 200]
     assert await workspace.texts(1) == ["triage heard: hi"]
 
 

@@ -7,6 +7,7 @@ from html import escape
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.responses import JSONResponse
 
 from handrail.definitions.agent import Agent
 from handrail.errors import invalid_config, needs_extra
@@ -15,9 +16,6 @@ from handrail.host.refusals import Refusal
 
 with needs_extra("slack", "the Slack channel"):
     from aiohttp import ClientError
-    from slack_bolt.adapter.starlette.async_handler import AsyncSlackRequestHandler
-    from slack_bolt.async_app import AsyncApp, AsyncBoltContext
-    from slack_bolt.authorization import AuthorizeResult
     from slack_sdk.errors import SlackApiError
     from slack_sdk.signature import SignatureVerifier
     from slack_sdk.web.async_client import AsyncWebClient
@@ -52,24 +50,21 @@ class Slack(Channel):
         # The outbox does the retrying, since it survives a restart.
         self._web = AsyncWebClient(bot_token.strip(), base_url=api_url, timeout=_TIMEOUT_SECONDS, retry_handlers=[])
         self._next_post: dict[str, float] = {}
-        # Bolt would otherwise acknowledge an event before its listener has stored it.
-        bolt = AsyncApp(
-            name="handrail",
-            authorize=_authorize,
-            process_before_response=True,
-            request_verification_enabled=False,
-            attaching_conversation_kwargs_enabled=False,
-        )
-        bolt.event(re.compile(".*"))(self._on_event)
-        self._handler = AsyncSlackRequestHandler(bolt)
 
     async def receive(self, request: Request, inbox: Inbox) -> Response:
-        # Bolt parses a body before it checks the signature, so the check is made here.
-        if not self._verifier.is_valid_request(await request.body(), request.headers):
+        if not self._verifier.is_valid_request((await request.body()).decode(errors="replace"), request.headers):
             raise Refusal(401, "PERMISSION_DENIED", "the signature is missing, wrong or more than five minutes old")
-        return await self._handler.handle(request, {"inbox": inbox})
+        try:
+            body = await request.json()
+        except ValueError:
+            raise Refusal(400, "INVALID_INPUT", "this address takes only the Events API's requests") from None
+        if body["type"] == "url_verification":
+            return JSONResponse({"challenge": body["challenge"]})
+        if body["type"] == "event_callback":
+            await self._on_event(body, body["event"], inbox)
+        return Response()
 
-    async def _on_event(self, body: dict[str, Any], event: dict[str, Any], context: AsyncBoltContext) -> None:
+    async def _on_event(self, body: dict[str, Any], event: dict[str, Any], inbox: Inbox) -> None:
         is_message = event["type"] in ("message", "app_mention") and event.get("subtype") in _WRITTEN_BY_A_USER
         if not is_message or event.get("bot_id") or not event.get("user"):
             return
@@ -82,7 +77,6 @@ class Slack(Channel):
         subject = f"{self.name}:{body['team_id']}:{event['user']}"
         message = Incoming(event["ts"], subject, " ".join(address.values()), _plain(text.replace(mention, "")), address)
         is_addressed = is_direct or event["type"] == "app_mention" or bool(mention and mention in text)
-        inbox: Inbox = context["inbox"]
         if message.text and (is_addressed or await inbox.knows(message)):
             await inbox.put(message)
 
@@ -123,11 +117,6 @@ class Slack(Channel):
         turn = self._next_post.get(channel, now)
         self._next_post[channel] = turn + POST_EVERY_SECONDS
         await asyncio.sleep(turn - now)
-
-
-async def _authorize(enterprise_id: str | None, team_id: str | None) -> AuthorizeResult:
-    """Bolt's own calls `auth.test` first, which would spend the three seconds that Slack allows."""
-    return AuthorizeResult(enterprise_id=enterprise_id, team_id=team_id)
 
 
 def _plain(text: str) -> str:
