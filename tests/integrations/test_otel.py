@@ -10,7 +10,9 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 from handrail import Agent, Contract, Handoff, Runtime, tool
 from handrail.integrations.otel import instrument
+from handrail.models import OpenAICompatible
 from handrail.testing import FunctionModel, call, handoff_to, say, together
+from tests.models.servers import provider
 
 
 class Traces:
@@ -47,7 +49,7 @@ def traces():
 
 
 def playing(*steps):
-    return FunctionModel(lambda request: steps[request.step], name="acme:small", cost_micros=3)
+    return FunctionModel(lambda request: steps[request.step], name="small", cost_micros=3)
 
 
 @tool(effect="write", approval=True)
@@ -102,13 +104,22 @@ async def test_spans_nest_and_the_applications_own_fall_under_them(traces):
         "        POST",
     ]
     chat = traces.named("chat")[0].attributes
-    assert (chat["gen_ai.provider.name"], chat["gen_ai.request.model"], chat["handrail.cost_micros"]) == (
-        "acme",
-        "small",
-        3,
-    )
+    assert (chat["gen_ai.request.model"], chat["handrail.cost_micros"]) == ("small", 3)
     assert traces.named("chat")[-1].attributes["gen_ai.conversation.id"] == result.thread
     assert traces.named("invoke_workflow")[0].attributes["handrail.run.status"] == "handed_off"
+
+
+@pytest.mark.parametrize(
+    ("kind", "named"), [("gemini", ["gcp.gemini", "gemini-3.1-pro-preview"]), ("compatible", [None, "qwen3:8b"])]
+)
+async def test_a_models_span_names_it_and_its_provider_as_the_conventions_do(traces, kind, named):
+    async with provider(kind) as server:
+        model = server.model if kind == "gemini" else OpenAICompatible("qwen3:8b", base_url=server.url)
+        async with traces.runtime(Agent("desk", model=model)) as runtime:
+            await runtime.run("desk", "Hello.")
+    chat = traces.named("chat")[0].attributes
+    assert [chat.get("gen_ai.provider.name"), chat["gen_ai.request.model"]] == named
+    assert chat["gen_ai.usage.input_tokens"] == 1000
 
 
 @pytest.mark.parametrize("content", [False, True])

@@ -14,6 +14,7 @@ from handrail.journal import entries as e
 from handrail.journal.events import audit_record
 from handrail.journal.run import Call, Lane
 from handrail.messages import Message
+from handrail.models import HostedModel
 from handrail.runtime.runtime import Runtime
 
 with needs_extra("otel", "tracing"):
@@ -22,7 +23,17 @@ with needs_extra("otel", "tracing"):
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 _PROPAGATOR = TraceContextTextMapPropagator()
-_PROVIDERS = {"bedrock": "aws.bedrock", "google": "gcp.gen_ai", "mistral": "mistral_ai"}
+# Where the conventions' name for a provider is not pydantic-ai's.
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "google": "gcp.gemini",
+    "google-cloud": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "openai-chat": "openai",
+    "openai-responses": "openai",
+    "xai": "x_ai",
+}
 
 # A span's kind, and its lane or call.
 _Key = tuple[Literal["run", "agent", "model", "tool", "transfer"], str]
@@ -163,8 +174,9 @@ class _Spans:
 
     def _asked(self, lane: Lane) -> None:
         x = self._x
-        name, settings = x.deployment.models[lane.agent].name, x.deployment.graph.nodes[lane.agent].agent.settings or {}
-        provider, _, model = name.partition(":") if ":" in name else ("", "", name)
+        asked, settings = x.deployment.models[lane.agent], x.deployment.graph.nodes[lane.agent].agent.settings or {}
+        # In another model's name, such as Ollama's "qwen3:8b", a colon does not follow a provider.
+        provider, _, model = asked.name.partition(":") if isinstance(asked, HostedModel) else ("", "", asked.name)
         attributes = {
             "gen_ai.agent.name": lane.agent,
             "gen_ai.provider.name": _PROVIDERS.get(provider, provider) or None,

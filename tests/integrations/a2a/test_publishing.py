@@ -171,6 +171,14 @@ async def test_bad_messages_are_refused_before_anything_begins():
         assert await billing.runtime.threads() == []
 
 
+async def test_a_body_that_is_not_declared_as_json_is_refused_in_each_bindings_terms():
+    async with Billing().serving() as billing, httpx.AsyncClient(headers=billing.headers) as http:
+        options = {"content": "{}", "headers": {"Content-Type": "text/plain", "A2A-Version": "1.0"}}
+        rpc, rest = [await http.post(billing.url + path, **options) for path in ("", "/message:send")]
+    assert rpc.json()["error"]["code"] == -32005
+    assert (rest.status_code, rest.json()["error"]["details"][0]["reason"]) == (415, "CONTENT_TYPE_NOT_SUPPORTED")
+
+
 def test_only_an_entry_agent_can_be_published():
     with pytest.raises(HandrailError, match='"billing" is not an entry agent; did you mean "front"'):
         publish(Billing().runtime, "billing")

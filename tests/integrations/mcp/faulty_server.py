@@ -37,6 +37,8 @@ for line in sys.stdin:
             continue
         if fault == "never ends":
             answer = {"result": {"tools": results[method]["tools"] * 1000, "nextCursor": "more"}}
+        if fault == "refuses":
+            answer = {"error": {"code": -32602, "message": "Give a phone number."}}
         if fault == "answers rubbish":
             answer = {"result": {"content": 7, "tools": 7}}
     print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)

@@ -189,6 +189,14 @@ async def test_a_write_that_gets_no_proper_answer_waits_for_a_person(faulty, tmp
     assert [wait.kind for wait in result.waiting] == ["unknown_outcome"]
 
 
+async def test_a_server_that_refuses_the_arguments_is_quoted_to_the_model_and_left_running(faulty, tmp_path):
+    tools = faulty().tools(atomic=True)
+    (tmp_path / "mode").write_text("tools/call refuses")
+    result = await run(tools, call("tool_2fa_send_code"), call("tool_2fa_send_code"))
+    assert told(result) == ["Give a phone number."] * 2
+    assert len(lines(tmp_path / "pids")) == 2, "one to list the tools, and one for both calls"
+
+
 @pytest.mark.parametrize("mode", ["initialize dies", "tools/list prints rubbish"])
 async def test_a_write_that_was_never_sent_needs_no_person(faulty, tmp_path, mode):
     tools = faulty().tools(timeout=2)

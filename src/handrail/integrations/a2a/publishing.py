@@ -5,10 +5,14 @@ from typing import Any
 
 from a2a import types as a2a
 from a2a.server.context import ServerCallContext
+from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes, create_rest_routes
 from a2a.server.routes.common import ServerCallContextBuilder
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH, PROTOCOL_VERSION_1_0, TransportProtocol
+from a2a.utils.error_handlers import build_rest_error_payload
+from a2a.utils.errors import ContentTypeNotSupportedError
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 from sse_starlette import EventSourceResponse
 from sse_starlette.event import ensure_bytes
 from starlette.routing import Route
@@ -45,23 +49,30 @@ def publish(runtime: Runtime, agent: Agent[Any] | str, *, url: str | None = None
         return response
 
     handler, contexts = Handler(runtime, entry), _Contexts()
+    rpc = [create_jsonrpc_routes(handler, each, contexts)[0] for each in (path, f"{path}/")]
     routes = [
         # The first agent that is published answers for the host as a whole.
         *(Route(f"{prefix}{AGENT_CARD_WELL_KNOWN_PATH}", card) for prefix in (path, "")),
-        *(create_jsonrpc_routes(handler, each, contexts)[0] for each in (path, f"{path}/")),
+        *rpc,
         *(each for each in create_rest_routes(handler, contexts, path_prefix=path) if isinstance(each, Route)),
     ]
     router = APIRouter(include_in_schema=False)
     for route in routes:
-        router.add_api_route(route.path, _guarded(route.endpoint, name), methods=sorted(route.methods or ()))
+        endpoint = _guarded(route.endpoint, name, is_rpc=route in rpc)
+        router.add_api_route(route.path, endpoint, methods=sorted(route.methods or ()))
     return router
 
 
-def _guarded(endpoint: Endpoint, agent: str) -> Callable[..., Awaitable[Response]]:
+def _guarded(endpoint: Endpoint, agent: str, *, is_rpc: bool) -> Callable[..., Awaitable[Response]]:
     async def serve(request: Request, access: CallerAccess) -> Response:
         access.check_entry(agent)
         # Checked before anything begins, as every operation ends by reading a task.
         access.require("read", "operate")
+        if not request.headers.get("content-type", wire.JSON).partition(";")[0].strip().lower().endswith("json"):
+            error = ContentTypeNotSupportedError(f"the request's Content-Type must be {wire.JSON}")
+            if is_rpc:
+                return JSONResponse(build_error_response(None, error))
+            return JSONResponse({"error": build_rest_error_payload(error)["error"] | {"code": 415}}, 415)
         request.state.access = access
         response = await endpoint(request)
         if isinstance(response, EventSourceResponse):

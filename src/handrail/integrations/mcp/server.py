@@ -13,8 +13,9 @@ from functools import cached_property, partial
 from typing import Any, TypedDict, Unpack
 
 import httpx2
-from mcp import StdioServerParameters, stdio_client
+from mcp import MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp_types import INVALID_PARAMS, CallToolResult, TextContent
 from mcp_types import Tool as Listed
 
 from handrail.definitions.checks import check_name, check_seconds, check_type, listed
@@ -184,7 +185,13 @@ class McpServer:
             async with self._connections.borrowed() as connection:
                 client = await connection.client()
                 meta: Any = {IDEMPOTENCY_KEY: key}
-                result = await client.call_tool(pinned.name, arguments, meta=meta)
+                try:
+                    result = await client.call_tool(pinned.name, arguments, meta=meta)
+                except MCPError as error:
+                    if error.code != INVALID_PARAMS:
+                        raise
+                    # Many servers refuse arguments so. It is an answer, and no reason to end the server.
+                    result = CallToolResult(content=[TextContent(text=error.message)], is_error=True)
         except Exception as error:
             raise Unusable(f"{self._owner} gave no result: {describe(error)}") from None
         if not result.is_error:
