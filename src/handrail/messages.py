@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from handrail.errors import HandrailError
 
@@ -19,6 +20,11 @@ class Media(Struct, frozen=True, omit_defaults=True, gc=False):
     name: str | None = None
 
     def __post_init__(self) -> None:
+        for field in ("media_type", "url", "name"):
+            if isinstance(text := getattr(self, field), str):
+                force_setattr(self, field, storable(text))
+            elif text is not None or field == "media_type":
+                raise HandrailError("INVALID_INPUT", f"Media takes its {field} as text, not {type(text).__name__}")
         if (self.data is None) == (self.url is None):
             raise HandrailError("INVALID_INPUT", "Media takes either data= or url=")
         if not isinstance(self.data, bytes | None):
@@ -43,7 +49,7 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, 
     """One message. `at` orders a thread's messages; a response and the results of its calls share one.
 
     `kind` tells user-role messages apart: what the user `said`, a handoff's `input` or packet, `reference`
-    material from another conversation, or a `note` from the runtime.
+    material from another conversation, or a `note` from the runtime. Reference material `quotes` these turns.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -56,6 +62,7 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, 
     error: bool = False
     media: tuple[Media, ...] = ()
     kind: Literal["said", "input", "reference", "note"] = "said"
+    quotes: tuple[int, ...] = ()
 
     @property
     def turn(self) -> int:

@@ -129,7 +129,7 @@ async def test_an_entry_agent_with_no_edge_to_it_sees_only_messages_and_final_re
     ("onward", "crossed"),
     [
         (without_tools(), "ask1 reply1 ask2 reply2 ask3 aside3"),
-        (last_turns(1), "ask3"),
+        (last_turns(1), "ask3 aside3 tool3"),
         (last_turns(3), EVERYTHING),
         (last_turns(2), "ask2 tool2 reply2 ask3 aside3 tool3"),
     ],

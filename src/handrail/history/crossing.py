@@ -1,7 +1,7 @@
 """What crosses an edge, as steps that a journal records and that give the same messages whenever they run."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -70,8 +70,8 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
             return messages
         said = _find_said(messages, latest)
         rest = [message for message in messages if message is not said]
-        reference = [as_reference(rest, latest - 1 if said else rest[-1].at)] if rest else []
-        return [*reference, said] if said else reference
+        reference = as_reference(rest, latest - 1 if said else rest[-1].at) if rest else None
+        return [message for message in (reference, said) if message]
 
     def _filtered(self, messages: list[Message], start: int, turn: int, latest: int, memo: Memo) -> list[Message]:
         said = _find_said(messages, latest)
@@ -93,13 +93,13 @@ def _apply_step(step: Step, messages: list[Message], start: int, turn: int, memo
     match step:
         case LastTurns(count):
             first = turn - count + 1
-            recent = messages[bisect_right(messages, first * TURN_SPAN - 1, key=position) :]
-            return _trimmed(recent, lambda each: from_turn(each, first))
+            return from_turn(messages[bisect_right(messages, first * TURN_SPAN - 1, key=position) :], first)
         case WithoutTools(keep_current):
             split = bisect_right(messages, turn * TURN_SPAN - 1, key=position) if keep_current else len(messages)
             spoken = (each for each in messages[:split] if each.role != "tool" and (each.content or each.media))
             earlier = [replace(each, calls=()) if each.calls else each for each in spoken]
-            return _trimmed(earlier + messages[split:], without_calls)
+            kept = (without_calls(each) if each.kind == "reference" else each for each in earlier + messages[split:])
+            return [each for each in kept if each]
         case Redact():
             return all_redacted(messages, step, memo)
         case Selected(kept, written):
@@ -111,12 +111,6 @@ def _apply_step(step: Step, messages: list[Message], start: int, turn: int, memo
                 ]
             ]
             return sorted((*chosen, *(each for each in written if each.at >= start)), key=position)
-
-
-def _trimmed(messages: list[Message], trim: Callable[[Message], Message | None]) -> list[Message]:
-    """Reference material holds whole turns and their calls, so a filter must reach into it."""
-    trimmed = (trim(each) if each.kind == "reference" else each for each in messages)
-    return [each for each in trimmed if each is not None]
 
 
 def selection(given: Sequence[Message], returned: object, redactions: Redactions, now: int) -> Selected:

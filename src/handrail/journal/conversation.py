@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from handrail.history.crossing import Crossing, without_arguments
 from handrail.history.redaction import redacted
+from handrail.history.reference import from_turn
 from handrail.history.view import View
 from handrail.journal.values import Frame, SavedView
 from handrail.messages import TURN_SPAN, Message, media_bytes, message_bytes
@@ -70,7 +71,8 @@ class Conversation:
         briefs = {frame.standing.agent: [frame.brief] for frame in stack if frame.brief and frame.brief.at < start}
         self.views = {
             name: View(
-                [redacted(brief, view.redactions) for brief in briefs.get(name, ())] + view.since(start),
+                [redacted(brief, view.redactions) for brief in briefs.get(name, ())]
+                + from_turn(view.since(start), floor),
                 view.redactions,
                 view.left_at,
             )
