@@ -1,5 +1,7 @@
 """Every error that Handrail raises, and those that an application raises to it."""
 
+import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -82,7 +84,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        command = f"pip install '.[{extra}]'"
-        raise invalid_config(
-            f"{purpose} needs the extra handrail[{extra}]: run {command} in a clone of Handrail"
-        ) from error
+        # This interpreter's pip finds Handrail installed, however it got there, and adds only the extra's libraries.
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"handrail[{extra}]"])
+        raise invalid_config(f"{purpose} needs the extra handrail[{extra}]: run {command}") from error

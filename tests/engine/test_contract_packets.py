@@ -6,6 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from handrail import Ceiling, Check, Contract, HandrailError, Limits
+from handrail.history import redact
 from handrail.testing import assert_effects, assert_holder, assert_offered, call, handoff_to, say, together
 from tests.contracts.desk import LOOKUP, WHO, Desk, cite, draft, forward, lookup, packet, propose, refund, waive
 
@@ -27,6 +28,14 @@ async def test_the_receiver_gets_a_stamped_packet_with_recorded_values_and_no_hi
         packetId=f"{result.run}-c00000002",
     )
     assert_offered(desk.model, [refund])
+
+
+async def test_a_redaction_on_a_contracts_edge_lets_no_history_across():
+    async with Desk(history=redact("twice")) as desk:
+        await desk.turn(say("An earlier reply."))
+        await desk.turn(LOOKUP, propose())
+    said, shown = desk.model.of("billing")[0].messages
+    assert (said.content, shown.kind) == ("I was charged [redacted].", "input")
 
 
 async def test_a_model_chooses_from_enums_and_only_among_tools_that_the_receiver_could_use():

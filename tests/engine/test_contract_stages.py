@@ -251,7 +251,7 @@ async def test_the_audit_record_holds_the_verdict_and_no_history(store):
     async with Desk(store=store, history=[last_turns(2), redact("hunter2")]) as desk:
         await desk.turn(LOOKUP, propose(allowed_tools=["waive"]), propose())
         records = await desk.runtime.audit("t")
-    common = ("t", "1", "triage", "billing", "last_turns(2), redact(1 patterns)")
+    common = ("t", "1", "triage", "billing", "last_turns(2), redact(1 pattern)")
     assert [(r.task, r.version, r.source, r.target, r.filter, r.verdict, r.reason) for r in records] == [
         (*common, "rejected", "unauthorized"),
         (*common, "accepted", None),

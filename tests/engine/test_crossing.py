@@ -26,7 +26,7 @@ async def keep_the_last(ctx, exchanges):
         (without_tools(), ["Q1", "A1.", "Q2", "A2.", "Q3"], "without_tools()"),
         (without_tools(True), ["Q1", "A1.", "Q2", "A2.", "Q3", "NEW"], "without_tools(keep_current=True)"),
         ([last_turns(2), without_tools()], ["Q2", "A2.", "Q3"], "last_turns(2), without_tools()"),
-        (redact(r"A\d\."), ["Q1", "OLD", "Q2", "Q3", "NEW"], "redact(1 patterns)"),
+        (redact(r"A\d\."), ["Q1", "OLD", "Q2", "Q3", "NEW"], "redact(1 pattern)"),
         (keep_the_last, ["Q3"], "keep_the_last"),
     ],
 )

@@ -165,6 +165,8 @@ class Handoff:
         if self.history is None:
             return ("none" if self.contract else "reference" if self.new_thread else "full",)
         given: tuple[Any, ...] = self.history if isinstance(self.history, tuple) else (self.history,)
+        if self.contract and all(isinstance(each, Redact) for each in given):
+            return ("none", *given)  # Adding a redaction must never let more across.
         if self.new_thread and not any(isinstance(each, str) for each in given):
             return (*given, "reference")
         return given

@@ -31,7 +31,8 @@ class Redact(_Filter, frozen=True, tag="redact"):
 
     def __str__(self) -> str:
         # A pattern may spell out the very secret that it hides.
-        return f"redact({len(self.patterns)} patterns)" if self.patterns else "redact()"
+        count = len(self.patterns)
+        return f"redact({count} pattern{'s' * (count > 1)})" if count else "redact()"
 
 
 Filter = Literal["full", "reference", "none"] | LastTurns | WithoutTools | Redact | Callable[..., Any]

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 
 from handrail.engine.feed import Feed
 from handrail.engine.ids import new_id
+from handrail.engine.opening import no_such_thread
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
 from handrail.stores.protocol import Commit, Row, RunRecord, Stale, Store, ThreadRecord
@@ -36,7 +37,8 @@ async def load_thread(store: Store, record: ThreadRecord, known: Thread | None =
         for row in rows:
             thread.fold(row.body)
     if thread.run is None:
-        raise e.damaged(record.id, thread.head)
+        now = await store.thread(record.id)
+        raise e.damaged(record.id, thread.head) if now and now.journal == record.journal else no_such_thread(record.id)
     return thread
 
 

@@ -51,6 +51,8 @@ class Interventions:
                 return _check_repeatable(wait_id, action)
             _check_answer(wait, action, by, digest)
             if action == "resolve" and await self._driver.is_live(record):
+                if await self._store.head(thread.journal) != thread.head:
+                    raise Stale  # What is at work is the run, since another answer came first.
                 raise HandrailError("CONFLICT", f"the call behind {wait_id} is still running; resolve it once it stops")
             lapsed = expired(thread)
             entries = lapsed if any(getattr(each, "wait", None) == wait_id for each in lapsed) else [*lapsed, entry]
