@@ -4,12 +4,10 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from statistics import median
 
-from benchmarks.report import figure, spread, table, verdicts
+from benchmarks.report import ROOT, figure, spread, table, verdicts
 
-ROOT = Path(__file__).parent.parent
 ROUNDS = 7
 OURS, FLOOR = "Handrail", "floor: a bare loop"
 # A module in benchmarks/peers, its variant, and its environment: some peers' requirements clash.
@@ -147,6 +145,13 @@ def chart(found):
     size = f'width="680" height="{54 + 26 * len(medians)}"'
     frame = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="14">'
     return "\n".join([frame, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+
+
+def report(write):
+    found = figures(PEERS)
+    if write:
+        (ROOT / "docs/images/benchmark.svg").write_text(chart(found))
+    return comparison(found, PEERS)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 """Rows of (what, measured, target, met), and how they are shown."""
 
+from importlib import import_module
+from pathlib import Path
 from statistics import median
+
+ROOT = Path(__file__).parent.parent
 
 
 def figure(value):
@@ -21,3 +25,8 @@ def table(header, rows):
 def verdicts(rows):
     words = {True: "yes", False: "**no**", None: ""}
     return table(["What", "Measured", "Target", "Met"], [(*row[:3], words[row[3]]) for row in rows])
+
+
+def table_of(name, write):
+    module = import_module(f"benchmarks.{name}")
+    return module.report(write) if name == "compare" else verdicts(module.measure())
