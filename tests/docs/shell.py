@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import typer
 from typer.testing import CliRunner
 
@@ -113,6 +115,8 @@ def handrail(arguments, exits=0, stdin=None):
 
 
 def curl(arguments):
+    if not shutil.which("curl") or b"--json" not in subprocess.check_output(["curl", "--help", "all"]):
+        pytest.skip("curl 7.82 or later is missing")
     body = subprocess.check_output(["curl", "--silent", "--fail", "--noproxy", "*", *arguments], text=True)
     assert not body or json.loads(body)["error"] is None
     return body
