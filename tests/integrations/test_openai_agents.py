@@ -150,6 +150,13 @@ async def test_a_later_turn_has_the_packet_from_its_context_or_no_tools(context,
     assert desk.offered() == [["refund"], later]
 
 
+async def test_a_packet_that_another_task_left_in_the_context_permits_nothing():
+    desk, context = Desk([transfer("refund")], [DONE, DONE], task_id=lambda ctx: ctx.context["case"]), {"case": "1"}
+    result = await desk.run(context=context)
+    await Runner.run(result.last_agent, "thanks", context=context | {"case": "2"}, run_config=OFFLINE)
+    assert desk.offered() == [["refund"], []]
+
+
 async def test_a_fault_in_the_application_is_raised_and_not_shown_to_the_model():
     desk = Desk([transfer("refund")], [], state_version=lambda ctx: 1 / 0)
     with pytest.raises(ZeroDivisionError):

@@ -45,7 +45,7 @@ def contract_handoff(
         if name not in names:
             raise invalid_config(f'handoff to {agent.name}: it has no tool "{name}"{suggestion(name, names)}')
     choices = allowed_tools if allowed_tools is not None else () if agent.mcp_servers else names
-    receiver = _narrowed(agent)
+    receiver = _narrowed(agent, task_id)
 
     async def admit(ctx: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
         held = [_name(tool) for tool in await agent.get_all_tools(ctx)]
@@ -69,7 +69,7 @@ def contract_handoff(
     return edge
 
 
-def _narrowed(agent: Agent[Any]) -> Agent[Any]:
+def _narrowed(agent: Agent[Any], task_id: str | FromContext[str]) -> Agent[Any]:
     """A copy of the agent whose tools, in each run, are those that the run's packet permits.
 
     There is one copy for each edge, not for each transfer: the SDK restores a saved run by looking its agent up in
@@ -77,7 +77,9 @@ def _narrowed(agent: Agent[Any]) -> Agent[Any]:
     """
 
     async def get_all_tools(self: Agent[Any], run_context: RunContextWrapper[Any]) -> list[Tool]:
-        permitted = permitted_tools(_recall(run_context, agent.name))
+        packet = _recall(run_context, agent.name)
+        # Conversations that share a context would otherwise lend each other their packets.
+        permitted = permitted_tools(packet) if packet and packet.task_id == await _value(task_id, run_context) else ()
         return [tool for tool in await type(agent).get_all_tools(self, run_context) if _name(tool) in permitted]
 
     receiver = agent.clone()

@@ -155,7 +155,7 @@ class _Relay(Model):
             claims = json.encode(packet["evidence"]).decode()
             earlier.append(Message("user", f"What the sender says its evidence shows: {claims}", kind="note"))
             packet["evidence"] = [{name: item[name] for name in ("kind", "reference")} for item in packet["evidence"]]
-        reference = as_reference(earlier, 0) if earlier else Message("user")
+        reference = as_reference(earlier, 0) or Message("user")
         return Parcel(
             latest.content if latest else "The conversation is yours again.",
             reference.content,
