@@ -3,20 +3,22 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from hashlib import sha256
 from itertools import count
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 from msgspec import DecodeError, json
 
+from handrail.definitions.policy import check_identifier
 from handrail.definitions.shape import json_text
 from handrail.engine.opening import IfWaiting
 from handrail.errors import HandrailError, invalid_config, needs_extra
 from handrail.journal.events import Event
 from handrail.journal.values import Wait
 from handrail.messages import Message
-from handrail.runtime.records import ThreadInfo
+from handrail.runtime.records import ThreadInfo, checked_id
 from handrail.wire import Accepted, ErrorBody, RunView, ToolView
 
 with needs_extra("client", "the client"):
@@ -38,9 +40,8 @@ class Client:
 
     def __init__(self, base_url: str, token: str | None = None, *, retries: int = 8, **http: Any) -> None:
         """`http` goes to `httpx.AsyncClient`, for such things as `auth`, `headers` or `verify`."""
-        if not base_url.startswith(("http://", "https://")):
-            raise invalid_config("Client: base_url must start with http:// or https://")
-        self._http = httpx.AsyncClient(base_url=base_url, **{"timeout": _SILENCE_SECONDS, **http})
+        address, login = address_and_login("Client: base_url", base_url)
+        self._http = httpx.AsyncClient(base_url=address, **{"auth": login, "timeout": _SILENCE_SECONDS, **http})
         if token is not None:
             if not ((token := token.strip()).isascii() and token.isprintable()):
                 raise invalid_config("Client: the token has characters that no token has; copy it again")
@@ -154,7 +155,7 @@ class Client:
             await asyncio.sleep(_pause(failures - 1))
 
     async def _post(self, path: str, body: dict[str, Any], key: str | None = None) -> "RemoteRun":
-        headers = {"Idempotency-Key": quote(key) if key else uuid.uuid4().hex}
+        headers = {"Idempotency-Key": uuid.uuid4().hex if key is None else _as_header(key)}
         return RemoteRun(self, (await self._call(Accepted, "POST", path, body, headers=headers)).run)
 
     async def _call(self, shape: type[T], method: str, path: str, body: Any = None, **options: Any) -> T:
@@ -224,6 +225,16 @@ class RemoteRun:
         return f"RemoteRun({self.id!r})"
 
 
+def address_and_login(what: str, url: str) -> tuple[httpx.URL, httpx.BasicAuth | None]:
+    """httpx logs each address that it calls, so a password is taken out of it. No error repeats the address."""
+    with suppress(httpx.InvalidURL, TypeError, ValueError):
+        parsed = httpx.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
+            login = httpx.BasicAuth(parsed.username, parsed.password) if parsed.userinfo else None
+            return parsed.copy_with(userinfo=b""), login
+    raise invalid_config(f"{what} must be a whole address that starts with http:// or https://")
+
+
 async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
     # httpx's own `aiter_lines` also splits at U+2028 and its kin, which may stand inside a JSON string.
     rest = b""
@@ -234,11 +245,18 @@ async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
 
 
 def _path(*parts: str) -> str:
-    return "/v1/" + "/".join(quote(part, safe="") for part in parts)
+    # A thread may be called "..", which as it stands would be a step up the path.
+    return "/v1/" + "/".join(quote(checked_id(part), safe="").replace(".", "%2E") for part in parts)
+
+
+def _as_header(key: str) -> str:
+    """A header takes only ASCII, and escaping a key could make it too long."""
+    check_identifier("a key", key)
+    return key if quote(key) == key else sha256(key.encode()).hexdigest()
 
 
 def _page(after: str | None, limit: int) -> dict[str, Any]:
-    return {"limit": limit} | ({} if after is None else {"after": after})
+    return {"limit": limit} | ({} if after is None else {"after": checked_id(after)})
 
 
 def _pause(attempt: int) -> float:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from handrail.cli import app
 
@@ -93,6 +94,34 @@ def test_an_id_that_names_nothing_is_one_plain_line(shell, name):
     for wrong in ("absent", "", "\x1b[2J\nError: x", "\udcff", "w" * 999):
         stderr = shell(name, "office:runtime", wrong, *required(COMMANDS[name,])[1:], exits=1).stderr
         assert stderr.startswith("Error: ") and stderr[:-1].isprintable()
+
+
+@pytest.mark.parametrize("option", ["--limits", "--channel", "--authenticate"])
+def test_a_module_that_fails_is_one_plain_line_whichever_option_names_it(shell, option):
+    Path("other.py").write_text("1 / 0")
+    assert "(other.py, line 1)" in shell("serve", "office:runtime", option, "other:name", exits=1).stderr
+
+
+@pytest.mark.parametrize("words", [words for words in COMMANDS if words[0] not in ("demo", "serve")], ids=" ".join)
+def test_an_odd_value_for_any_parameter_gives_no_traceback_and_no_terminal_escape(shell, words):
+    shell.chat("hello")
+    usual = {"MODULE:RUNTIME": "office:runtime", "THREAD": "t", "TO": f"postgresql:///x?host={Path.cwd()}"}
+    parameters = [each for each in COMMANDS[words].params if not getattr(each, "is_flag", False)]
+    for odd in parameters:
+        given = []
+        for each in parameters:
+            value = "~\x1b[2J\udcff" if each is odd else usual.get(each.metavar, "office.py")
+            if each is odd or each.required:
+                given.append(f"{each.opts[0]}={value}" if each.param_type_name == "option" else value)
+        result = CliRunner().invoke(app, [*words, *given], input="hello", catch_exceptions=False, color=True)
+        assert "\x1b[2J" not in result.output, odd.name
+
+
+def test_every_command_is_in_the_manual():
+    page = Path(__file__).parents[2].joinpath("docs/commands.md").read_text(encoding="utf-8")
+    table = page[page.index("| Command |") :].partition("\n\n")[0]
+    assert {"serve", "token", "worker", "store", "audit", "graph"} <= {words[0] for words in COMMANDS}
+    assert [words for words in COMMANDS if f"`{' '.join(words)}" not in table] == []
 
 
 def test_a_file_that_is_no_store_is_left_alone(shell):

@@ -34,8 +34,6 @@ def test_an_exported_thread_goes_on_in_another_store_under_its_edges(shell):
     assert "File exists" in shell("export", "office:runtime", "t", "-o", "t.json", exits=1).stderr
     shell("import", "office:copy", "t.json", "--thread", "t")
     before, after = exported(shell, "t"), exported(shell, "t", "office:copy")
-    for message in before["messages"] + after["messages"]:
-        message.pop("name", None)
     assert after == before
     assert (after["holder"], after["principal"]) == (["front", "billing"], {"subject": "c1", "tenant": "acme"})
     assert "billing> more" in shell("chat", "office:copy", "--thread", "t", input="more").stdout

@@ -217,8 +217,9 @@ async def test_it_mounts_in_another_app_with_that_apps_authentication_and_routes
         http.headers["x-user"] = "ann"
         assert (await http.get("/me")).json() == "ann"
         run = (await http.post("/v1/runs", json={"agent": "faq", "input": "slowly"})).json()["run"]
-        forged = await http.post(f"/v1/runs/{run}/cancel", headers={"Sec-Fetch-Site": "cross-site"})
-        assert forged.status_code == 403
+        for login in ({}, {"Authorization": "Basic YW5uOnB3"}):
+            forged = await http.post(f"/v1/runs/{run}/cancel", headers={"Sec-Fetch-Site": "cross-site", **login})
+            assert forged.status_code == 403
         asyncio.get_running_loop().call_later(0.3, desk.gate.touch)
     async with desk.runtime:
         assert (await desk.runtime.inspect(run, principal=Principal("ann", "acme"))).status == "completed"

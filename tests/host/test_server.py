@@ -3,7 +3,7 @@
 import asyncio
 import json
 import signal
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import pytest
@@ -80,6 +80,19 @@ async def test_sigterm_ends_streams_and_drains_runs_and_a_client_goes_on_with_th
     assert [event.seq for event in seen if event.type != "text.delta"] == [1, 2, 3, 4]
 
 
+async def test_a_server_takes_large_headers_and_bodies_but_hangs_up_on_a_header_that_never_ends(tmp_path):
+    async with server_process(tmp_path, ":memory:") as server, http_to(server.url) as http:
+        for _ in range(2):
+            answer = await http.post("/v1/tools", headers={"Cookie": "a" * 60_000}, content=b" " * 1_000_000)
+            assert answer.status_code == 405
+        _, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        writer.write(b"GET /healthz HTTP/1.1\r\nCookie: ")
+        with closing(writer), pytest.raises(ConnectionError):
+            for _ in range(50):
+                writer.write(b"a" * 2**20)
+                await writer.drain()
+
+
 async def test_a_host_that_enqueues_leaves_the_turn_to_a_worker(postgres_url, tmp_path):
     desk = Desk(postgres_url, tmp_path)
     async with desk.runtime, server_process(tmp_path, postgres_url, "--enqueue") as server, http_to(server.url) as http:
@@ -117,8 +130,9 @@ def test_tokens_are_listed_and_revoked_and_never_stored_or_shown_again(handrail,
         (("token", "create", RUNTIME, "--principal", "ann", "--agents", "billing"), "not an entry agent"),
         (("token", "create", RUNTIME, "--principal", "ann", "--expires-in", "soon"), "such as 90s"),
         (("token", "create", RUNTIME, "--principal", "ann", "--expires-in", "0"), "above 0"),
+        (("serve", RUNTIME, "--host", ""), "the address to listen on"),
         (("serve", RUNTIME, "--enqueue"), "postgresql://"),
-        (("serve", RUNTIME, "--channel", "tests.host.desk:nothing"), '"nothing" not found'),
+        (("serve", RUNTIME, "--channel", "tests.host.desk:nothing"), 'has no "nothing"'),
         (("serve", RUNTIME, "--channel", RUNTIME), "channels"),
     ],
 )

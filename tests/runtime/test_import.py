@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from handrail import Agent, Contract, Handoff, HandrailError, Runtime, tool
 from handrail.history import redact
@@ -19,6 +17,10 @@ def refund(order: str) -> str:
 
 def chat_call(call_id, arguments='{"email": "a@example.com"}'):
     return {"id": call_id, "type": "function", "function": {"name": "lookup", "arguments": arguments}}
+
+
+def file(data):
+    return {"role": "user", "content": [{"type": "input_file", "file_data": data}]}
 
 
 CHAT = [
@@ -97,6 +99,13 @@ async def test_an_imported_result_is_no_evidence():
     assert (result.error.code, result.error.reason) == ("HANDOFF_REJECTED", "invalid")
 
 
+async def test_a_message_is_credited_to_the_agent_that_it_names_if_there_is_one():
+    items = [CHAT[1], *({"role": "assistant", "content": "Hi.", "name": name} for name in ("billing", "old", None))]
+    async with desk()[0] as runtime:
+        messages = await runtime.messages(await runtime.import_thread(items, holder="triage", principal="ada"))
+    assert [message.agent for message in messages] == [None, "billing", "triage", "triage"]
+
+
 async def test_a_call_without_a_result_is_given_one():
     runtime, _ = desk()
     async with runtime:
@@ -115,6 +124,14 @@ async def test_a_call_without_a_result_is_given_one():
         (CHAT, ["triage", "sales"], "PERMISSION_DENIED", "no edge to sales"),
         ([CHAT[1], CHAT[3]], "triage", "INVALID_INPUT", r"messages\[1\]: this result answers no call"),
         ([{"role": "wizard", "content": "x"}], "triage", "INVALID_INPUT", "wizard"),
+        ([{"content": "x"}], "triage", "INVALID_INPUT", '"role" is missing'),
+        ([RESPONSES[3] | {"name": " "}], "triage", "INVALID_INPUT", '"name" of a call is blank'),
+        ([RESPONSES[3] | {"name": 7}], "triage", "INVALID_INPUT", '"name" must be text, not int'),
+        ([CHAT[2] | {"tool_calls": {"id": "x"}}], "triage", "INVALID_INPUT", '"tool_calls" must be a list, not dict'),
+        ([file("data:text/plain,abcd")], "triage", "INVALID_INPUT", "data:TYPE;base64"),
+        ([file("JVBERi0x")], "triage", "INVALID_INPUT", "data:TYPE;base64"),
+        ([file("data:text/plain;base64,é")], "triage", "INVALID_INPUT", "not base64"),
+        ([file("data:text/plain;base64,") | {"role": "assistant"}], "triage", "INVALID_INPUT", "cannot hold an image"),
         (CHAT[:1], "triage", "INVALID_INPUT", "no user or assistant message"),
         ("text", "triage", "INVALID_INPUT", "must be a list"),
         ([CHAT[1]] * 100_001, "triage", "LIMIT_EXCEEDED", "100,000"),
@@ -135,27 +152,3 @@ async def test_an_import_never_overwrites_a_thread(store):
         with pytest.raises(HandrailError, match="CONFLICT"):
             await runtime.import_thread(CHAT, holder="triage", principal="ada", thread="t")
         assert [message.content for message in await runtime.messages("t")] == ["Mine.", "Hello."]
-
-
-FIELDS = ["role", "type", "content", "text", "tool_calls", "function", "name", "id", "call_id", "output", "image_url"]
-WORDS = ["user", "assistant", "tool", "function_call", "function_call_output", "text", "image_url", "data:,=", "\ud800"]
-VALUES = st.recursive(
-    st.none() | st.integers() | st.sampled_from(WORDS),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=4),
-    max_leaves=8,
-)
-
-
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 15), st.sampled_from([*FIELDS, "tool_call_id", "arguments"]), VALUES)
-async def test_any_damage_to_an_import_is_refused_or_gives_a_usable_thread(index, field, value):
-    items = CHAT + RESPONSES
-    items[index] = {**items[index], field: value}
-    runtime, _ = desk()
-    try:
-        thread = await runtime.import_thread(items, holder=["triage", "billing"], principal="ada")
-    except HandrailError as error:
-        assert error.code == "INVALID_INPUT"
-    else:
-        async with runtime:
-            assert (await runtime.send(thread, "Hi.", principal="ada")).output == "Hello."

@@ -12,6 +12,7 @@ from handrail.cli.common import (
     JsonOption,
     RuntimeArgument,
     ask,
+    if_found,
     is_terminal,
     login_name,
     note,
@@ -19,8 +20,6 @@ from handrail.cli.common import (
     run_in,
 )
 from handrail.cli.narration import Narrator, answer_in, print_outcome, print_wait
-from handrail.definitions.policy import check_identifier
-from handrail.engine.ids import run_of_wait
 
 WaitArgument = Annotated[str, typer.Argument(metavar="WAIT", help="The wait's id, from `handrail waits`.")]
 Tenant = Annotated[
@@ -107,12 +106,11 @@ def resolve(
 async def _answer(
     runtime: Runtime, wait_id: str, verdict: str, answer: Answer, by: str | None, tenant: str | None, json: bool
 ) -> None:
-    check_identifier("a wait's id", wait_id)
-    run = await runtime.store.run(run_of_wait(wait_id))
-    if run is None or tenant not in (None, run.tenant):
+    owner = await if_found(runtime.owner(wait_id))
+    if owner is None or tenant not in (None, owner[0].tenant):
         where = "" if tenant is None else f" in tenant {tenant}"
         raise HandrailError("NOT_FOUND", f"there is no wait {wait_id}{where}; `handrail waits` lists the open ones")
-    who, wait = Principal(by or login_name(), run.tenant), await runtime.store.wait(wait_id)
+    who, wait = Principal(by or login_name(), owner[0].tenant), await runtime.wait(wait_id)
     if wait and not json:
         print_wait(wait)
     try:

@@ -73,19 +73,24 @@ class _PlainLog(logging.Handler):
 
 def load_runtime(target: str) -> Runtime:
     """The `Runtime` that MODULE:RUNTIME names, or the one inside a `SyncRuntime`."""
-    module_name, _, name = target.rpartition(":")
-    module_name = re.sub(r"[/\\]", ".", re.sub(r"^\.[/\\]|\.py$", "", module_name))
-    if not name.isidentifier() or not all(module_name.split(".")):
-        raise invalid_config(f'"{target}" is not MODULE:RUNTIME; for `runtime` in ./app.py, give app:runtime')
-    module = _imported(module_name)
-    if not hasattr(module, name):
-        runtimes = [key for key, value in vars(module).items() if isinstance(value, Runtime)]
-        raise invalid_config(f'module {module_name} has no "{name}"{suggestion(name, runtimes)}')
-    found = getattr(module, name)
+    found = load(target, "runtime", Runtime)
     runtime = getattr(found, "runtime", found)
     if not isinstance(runtime, Runtime):
         raise invalid_config(f"{target} is of type {type(found).__name__}; name a Runtime or a SyncRuntime")
     return runtime
+
+
+def load(target: str, example: str, kind: Any) -> Any:
+    """What MODULE:NAME names. A misspelt name is pointed to the nearest of this `kind`."""
+    module_name, _, name = target.rpartition(":")
+    module_name = re.sub(r"[/\\]", ".", re.sub(r"^\.[/\\]|\.py$", "", module_name))
+    if not name.isidentifier() or not all(module_name.split(".")):
+        raise invalid_config(f'"{target}" is not MODULE:NAME; for `{example}` in ./app.py, give app:{example}')
+    module = _imported(module_name)
+    if not hasattr(module, name):
+        others = [key for key, value in vars(module).items() if isinstance(value, kind)]
+        raise invalid_config(f'module {module_name} has no "{name}"{suggestion(name, others)}')
+    return getattr(module, name)
 
 
 def _imported(name: str) -> Any:
@@ -135,6 +140,15 @@ async def _require_store(store: Any) -> None:
         raise HandrailError("NOT_FOUND", f"there is no store in {store.address.name}; the first turn creates it")
     if isinstance(store, MemoryStore):
         note('Note: this runtime\'s store is ":memory:", so it holds nothing from other processes.')
+
+
+async def if_found(reading: Awaitable[T]) -> T | None:
+    try:
+        return await reading
+    except HandrailError as error:
+        if error.code != "NOT_FOUND":
+            raise
+        return None
 
 
 def login_name() -> str:

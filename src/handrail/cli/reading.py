@@ -6,7 +6,17 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from handrail import AuditRecord, HandrailError, Message, Result, Runtime, ThreadInfo, Wait
-from handrail.cli.common import JsonOption, RuntimeArgument, echo, note, one_line, print_json, print_table, run_in
+from handrail.cli.common import (
+    JsonOption,
+    RuntimeArgument,
+    echo,
+    if_found,
+    note,
+    one_line,
+    print_json,
+    print_table,
+    run_in,
+)
 from handrail.cli.narration import aside, call_of, moment, print_outcome, speak, stage_of
 from handrail.errors import suggestion
 from handrail.runtime.latest import TurnRecord
@@ -124,10 +134,12 @@ def show(
 
 async def _thread_of(runtime: Runtime, id: str) -> str:
     if id.isprintable():
-        if await runtime.store.thread(id):
+        if await if_found(runtime.thread(id)):
             return id
-        if found := await runtime.store.run(id) or await runtime.store.wait(id):
-            return found.thread
+        if wait := await runtime.wait(id):
+            return wait.thread
+        if run := await if_found(runtime.inspect(id)):
+            return run.to_thread or run.thread
     raise HandrailError("NOT_FOUND", f"there is no thread, run or open wait {one_line(id, 300)}")
 
 

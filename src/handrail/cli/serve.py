@@ -1,11 +1,11 @@
 """`handrail serve`: a runtime on the network."""
 
+from types import FunctionType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.common import RuntimeArgument, echo, load_runtime, note
-from handrail.errors import invalid_config
+from handrail.cli.common import RuntimeArgument, echo, load, load_runtime, note
 
 if TYPE_CHECKING:
     from handrail import Runtime
@@ -32,16 +32,17 @@ def serve(
     console: Annotated[bool, typer.Option(help="Serve the console at /.")] = True,
 ) -> None:
     """Serve the HTTP API, the console and any channels."""
-    from handrail.host import create_app, server
+    from handrail.host import HostLimits, create_app, server
+    from handrail.host.channels import Channel
 
     loaded = load_runtime(runtime)
     if enqueue:
         loaded.use_workers()
     app = create_app(
         loaded,
-        authenticate=_load(authenticate) if authenticate else None,
-        limits=_load(limits) if limits else None,
-        channels=[_load(name) for name in channel or ()],
+        authenticate=load(authenticate, "authenticate", FunctionType) if authenticate else None,
+        limits=load(limits, "limits", HostLimits) if limits else None,
+        channels=[load(name, "slack", Channel) for name in channel or ()],
         routers=[_published(loaded, name) for name in a2a or ()],
         console=console,
     )
@@ -69,12 +70,3 @@ def _published(runtime: "Runtime", agent: str) -> Any:
     from handrail.integrations.a2a import publish
 
     return publish(runtime, agent)
-
-
-def _load(target: str) -> Any:
-    from uvicorn.importer import ImportFromStringError, import_from_string
-
-    try:
-        return import_from_string(target)
-    except ImportFromStringError as error:
-        raise invalid_config(str(error)) from None

@@ -1,6 +1,7 @@
 """`handrail store`: commands on a whole store, which need no application."""
 
 import asyncio
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -41,7 +42,7 @@ def copy(
 
     async def run() -> dict[str, int]:
         try:
-            return await copy_store(Path(source).expanduser(), store, show)
+            return await copy_store(Path(expanduser(source)), store, show)
         finally:
             if bar.tasks:
                 bar.stop()

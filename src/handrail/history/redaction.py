@@ -87,19 +87,30 @@ class _Redactor:
             data = self._plain(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         return replace(item, data=data, name=item.name and self._plain(item.name))
 
-    def _value(self, value: Any, name: str = "") -> Any:
+    def _value(self, value: Any, is_secret: bool = False) -> Any:
         if isinstance(value, dict):
-            return {self._plain(key): self._value(item, key) for key, item in value.items()}
+            return {
+                self._plain(key): self._value(item, self._credentials and is_secret_name(key))
+                for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self._value(item, name) for item in value]
+            return [self._value(item, is_secret) for item in value]
         if value is None or value == "" or isinstance(value, bool):
             return value
-        if self._credentials and is_secret_name(name):
+        if is_secret:
             return REDACTED
-        hidden = self.text(str(value))
-        return value if hidden == str(value) else hidden
+        hidden = self.text(written := str(value))
+        return value if hidden == written else hidden
 
     def _plain(self, text: str, after_values: bool = False) -> str:
+        for pattern in self._patterns:
+            # Large JSON comes here once for each key and value, and nearly all of them are clean.
+            if pattern.search(text) or "\\" in text or "%" in text or "&lt;" in text:
+                text = self._without_matches(text, after_values)
+                break
+        return redact_credentials(text) if self._credentials else text
+
+    def _without_matches(self, text: str, after_values: bool) -> str:
         # Every pattern sees the same text, so that none cuts into what a longer one would have hidden.
         spans = sorted(span for span in self._spans(text, _DEPTH, set()) if not _is_hidden(text, span, after_values))
         pieces: list[str] = []
@@ -108,11 +119,10 @@ class _Redactor:
             if start >= copied:
                 pieces += (text[copied:start], REDACTED)
             copied = max(copied, end)
-        text = "".join(pieces) + text[copied:]
-        return redact_credentials(text) if self._credentials else text
+        return "".join(pieces) + text[copied:]
 
     def _spans(self, text: str, depth: int, searched: set[str]) -> list[_Span]:
-        if not self._patterns or text in searched:
+        if text in searched:
             return []
         searched.add(text)
         spans = [found.span() for pattern in self._patterns for found in pattern.finditer(text) if found[0]]

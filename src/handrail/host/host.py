@@ -109,7 +109,9 @@ def _is_forgeable(request: Request) -> bool:
     """Whether any web page could have sent it, with the cookies that an application's `authenticate` may read."""
     headers = request.headers
     is_from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-    was_preflighted = "authorization" in headers or headers.get("content-type", "").startswith("application/json")
+    # A browser adds Basic credentials by itself, but never a bearer token.
+    has_token = headers.get("authorization", "").lower().startswith("bearer ")
+    was_preflighted = has_token or headers.get("content-type", "").startswith("application/json")
     return request.method == "POST" and is_from_elsewhere and not was_preflighted
 
 

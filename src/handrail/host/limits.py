@@ -1,6 +1,7 @@
 """The bounds on what one request, one principal and all callers together may cost a host process."""
 
 import asyncio
+import json
 import math
 import re
 import time
@@ -19,7 +20,8 @@ from handrail.host.refusals import Refusal, response_to
 
 BODY_SECONDS = 60.0
 
-_NOT_STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{},]++', re.DOTALL)
+_FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
+_NOT_STRUCTURE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{},]++', re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,20 +118,20 @@ class BoundedBodies:
             body += message.get("body", b"")
             self._check_size(len(body))
             more = message.get("more_body", False)
-        if not headers.get("content-type", "").startswith(("application/x-www-form-urlencoded", "multipart/")):
-            self._check_structure(body)
+        if headers.get("content-type", "").partition(";")[0] not in _FORMS:
+            self._check_structure(body.decode(json.detect_encoding(body), "replace"))
         return {"type": "http.request", "body": bytes(body)}
 
     def _check_size(self, size: int) -> None:
         if size > (most := self._limits.max_body_bytes):
             raise Refusal(413, "LIMIT_EXCEEDED", f"the body is larger than {most:,} bytes")
 
-    def _check_structure(self, body: bytearray) -> None:
-        structure = _NOT_STRUCTURE.sub(b"", body)
+    def _check_structure(self, body: str) -> None:
+        structure = _NOT_STRUCTURE.sub("", body)
         # Validation makes an error of each bad value, which costs a thousand times the bytes that were sent.
-        if structure.count(b",") >= (most := self._limits.max_values):
+        if structure.count(",") >= (most := self._limits.max_values):
             raise Refusal(413, "LIMIT_EXCEEDED", f"the body has more than {most:,} values")
-        depths = accumulate(1 if bracket in b"[{" else -1 for bracket in structure.replace(b",", b""))
+        depths = accumulate(1 if bracket in "[{" else -1 for bracket in structure.replace(",", ""))
         if any(depth > self._limits.max_nesting for depth in depths):
             raise Refusal(422, "INVALID_INPUT", f"the body is nested more than {self._limits.max_nesting} deep")
 

@@ -9,16 +9,39 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from handrail.definitions.policy import check_identifier
 from handrail.errors import invalid_config
 from handrail.host.app import serving
 from handrail.host.refusals import log
 
+MAX_HEAD_BYTES = 65_536
 # How long a request may take to finish at shutdown. The runs themselves are always waited for.
 _GRACE_SECONDS = 10
 # Longer than clients and proxies commonly keep an idle connection, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
+
+
+class _BoundedHeads(HttpToolsProtocol):
+    """uvicorn's fast parser keeps an address or a header of any size, from anyone."""
+
+    _unfinished_bytes = 0
+
+    def data_received(self, data: bytes | memoryview) -> None:
+        self._unfinished_bytes += len(data)
+        super().data_received(data)
+        if self._unfinished_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The address and headers take more than {MAX_HEAD_BYTES:,} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._unfinished_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unfinished_bytes = 0
+        super().on_body(body)
 
 
 class _Server(uvicorn.Server):
@@ -38,6 +61,7 @@ def run(app: FastAPI, address: str, port: int, on_start: Callable[[str], Awaitab
     # An access log would record sign-in links.
     config = uvicorn.Config(
         app,
+        http=_BoundedHeads,
         lifespan="off",
         log_config=None,
         access_log=False,
@@ -73,11 +97,14 @@ async def _serve(
 
 
 def _listening(address: str, port: int) -> socket.socket:
+    # An empty address, as an unset variable gives, would listen on every network.
+    check_identifier("the address to listen on", address, "INVALID_CONFIG")
     try:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "there is no such address"
+    except (OSError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else "there is no such address"
         raise invalid_config(f"cannot listen on {address} port {port}: {reason}; choose another") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -85,6 +85,8 @@ class Tokens:
         return _hash(secret)[:_ID_DIGITS]
 
     async def list(self, tenant: str | None = None) -> AsyncIterator[Token]:
+        if tenant is not None:
+            check_identifier("a tenant", tenant)
         async for document in every_document(self._store, _KIND, tenant):
             yield _decode(document.body)
 

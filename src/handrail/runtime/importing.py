@@ -25,7 +25,7 @@ from handrail.stores.protocol import Commit, Stale
 async def import_thread(scheduler: Scheduler, items: Any, path: Sequence[str], who: Principal, thread_id: str) -> None:
     deployment = scheduler.driver.deployment
     edges = _edges(deployment, path)
-    messages = read_transcript(items, path[0])
+    messages = read_transcript(items, path[0], deployment.graph.nodes)
     entries: list[e.Entry] = [
         e.Started(new_id("run_"), messages[-1].turn, path[0], deployment.fingerprint, principal=who, new_stack=True),
         e.Entered(),

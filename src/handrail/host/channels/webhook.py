@@ -1,6 +1,7 @@
 """A channel for any system that can post JSON. Both directions are signed as Standard Webhooks."""
 
 import hmac
+import json
 import re
 import time
 from base64 import b64decode, b64encode
@@ -9,12 +10,16 @@ from typing import Annotated, Any
 
 import httpx
 from fastapi import Request, Response
-from msgspec import DecodeError, Meta, Struct, json, to_builtins
+from msgspec import Meta, Struct, convert, to_builtins
 
+from handrail.client import address_and_login
 from handrail.definitions.agent import Agent
+from handrail.definitions.checks import check_type
+from handrail.definitions.shape import json_text
 from handrail.errors import HandrailError, invalid_config
 from handrail.host.channels.channel import Address, Channel, Inbox, Incoming, Reply, TryLater, Undeliverable
 from handrail.host.refusals import Refusal
+from handrail.messages import storable
 
 TOLERANCE_SECONDS = 300
 _MIN_KEY_BYTES = 16
@@ -40,15 +45,14 @@ class Webhook(Channel):
         self, agent: Agent[Any] | str, *, secret: str, reply_url: str, name: str = "webhook", tenant: str = "default"
     ) -> None:
         super().__init__(agent, name, tenant)
+        check_type(f"channel {name}", "secret", secret, str, "text")
         try:
             self._key = b64decode(secret[6:] + "==") if secret.startswith("whsec_") else secret.encode()
         except ValueError:
             raise invalid_config(f"channel {name}: a secret that starts with whsec_ must go on in base64") from None
         if len(self._key) < _MIN_KEY_BYTES:
             raise invalid_config(f"channel {name}: the secret must have at least {_MIN_KEY_BYTES} bytes")
-        if not re.fullmatch(r"https?://[^\s/]\S*", reply_url):
-            raise invalid_config(f"channel {name}: reply_url must be an http:// or https:// address")
-        self._reply_url = reply_url
+        self._reply_url, self._login = address_and_login(f"channel {name}: reply_url", reply_url)
         self._http: httpx.AsyncClient | None = None
 
     def sign(self, message_id: str, body: bytes, at: int | None = None) -> dict[str, str]:
@@ -76,19 +80,22 @@ class Webhook(Channel):
         if not self.is_signed(request.headers, body):
             raise Refusal(401, "PERMISSION_DENIED", "the signature is missing, wrong or more than five minutes old")
         try:
-            posted = json.decode(body, type=_Posted)
-        except (DecodeError, UnicodeDecodeError) as error:
+            posted = convert(json.loads(body), _Posted)
+        except (ValueError, RecursionError) as error:
             raise HandrailError("INVALID_INPUT", f"send UTF-8 JSON with user, conversation and text: {error}") from None
-        address = {"user": posted.user, "conversation": posted.conversation}
+        address = {"user": posted.user, "conversation": storable(posted.conversation)}
         subject = f"{self.name}:{posted.user}"
         await inbox.put(Incoming(request.headers["webhook-id"], subject, posted.conversation, posted.text, address))
         return Response(status_code=202)
 
     async def deliver(self, address: Address, reply: Reply) -> None:
-        self._http = self._http or httpx.AsyncClient(timeout=_TIMEOUT_SECONDS)
-        body = json.encode(address | to_builtins(reply))
+        self._http = self._http or httpx.AsyncClient(auth=self._login, timeout=_TIMEOUT_SECONDS)
+        body = json_text(address | to_builtins(reply)).encode()
         try:
-            response = await self._http.post(self._reply_url, content=body, headers=self.sign(reply.id, body))
+            request = self._http.build_request("POST", self._reply_url, content=body, headers=self.sign(reply.id, body))
+            # Only the status counts, so a body of any size is left unread.
+            response = await self._http.send(request, stream=True)
+            await response.aclose()
         except httpx.HTTPError as error:
             raise TryLater(f"reply_url did not answer ({type(error).__name__})") from None
         why = f"reply_url answered HTTP {response.status_code}"

@@ -75,7 +75,7 @@ async def run_ai_sdk(request: Request, access: CallerAccess, agent: str, body: U
 
 
 @router.get(
-    "/{agent}/{thread}/stream",
+    "/{agent}/{thread:path}/stream",
     response_class=Response,
     responses=_STREAM | {204: {"description": "No run is under way."}},
 )

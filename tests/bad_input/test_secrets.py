@@ -1,0 +1,97 @@
+"""No token, key or password reaches a log, an event, an error or the store, even with logging at its most talkative."""
+
+import json
+import logging
+from base64 import b64encode
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+from fastapi import FastAPI, Request, Response
+
+from handrail import Agent, HandrailError, Runtime, tool
+from handrail.client import Client
+from handrail.host import Caller, create_app, serving
+from handrail.host.channels import Webhook
+from handrail.host.channels import round as rounds
+from handrail.testing import ScriptedModel, call, say
+from tests.host.console.visitor import Visitor
+from tests.host.serving import eventually, hosted, listening
+
+PASSWORD = "hunter-two-22"
+
+
+@pytest.fixture(autouse=True)
+def everything_is_logged(caplog):
+    caplog.set_level(logging.DEBUG)
+
+
+async def test_a_hosts_tokens_cookies_and_channel_secrets_are_neither_logged_nor_stored(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(rounds, "FIRST_RETRY_SECONDS", 0.01)
+    receiver, logins, key = FastAPI(), [], "a signing key of ample length"
+
+    @receiver.post("/")
+    async def receive(request: Request):
+        logins.append(request.headers["authorization"])
+        return Response(status_code=500 if len(logins) == 1 else 200)
+
+    async with listening(receiver) as url:
+        webhook = Webhook("triage", secret=key, reply_url=url.replace("//", f"//desk:{PASSWORD}@"))
+        async with hosted(tmp_path, str(tmp_path / "desk.db"), channels=[webhook]) as site:
+            ann, body = await site.user(), json.dumps({"user": "bo", "conversation": "c", "text": "hi"}).encode()
+            await site.http.post("/channels/webhook", content=body, headers=webhook.sign("1", body))
+            await eventually(lambda: len(logins) == 2)
+            shown = [await ann.events(f"/v1/runs/{(await ann.run('crash'))['run']}/events")]
+            async with Client(site.url, ann.token + "x") as mistaken:
+                with pytest.raises(HandrailError, match="PERMISSION_DENIED") as refused:
+                    await mistaken.threads()
+            async with Visitor(create_app(site.runtime)) as browser:
+                for token in (ann.token + "x", ann.token):
+                    shown.append((await browser.submit("sign-in", token=token)).text)
+                (cookie,) = browser.cookies.values()
+    assert logins == [f"Basic {b64encode(f'desk:{PASSWORD}'.encode()).decode()}"] * 2
+    assert "HTTP 500" in caplog.text
+    written = f"{caplog.text} {shown} {refused.value} {[file.read_bytes() for file in tmp_path.glob('desk.db*')]}"
+    assert [secret for secret in (PASSWORD, key, ann.token[3:], cookie) if secret in written] == []
+
+
+async def test_a_password_in_the_clients_address_is_sent_but_never_logged(caplog):
+    def proxy(request):
+        return httpx.Response(502 if request.headers["authorization"].startswith("Basic ") else 401)
+
+    async with Client(f"http://ann:{PASSWORD}@host", retries=0, transport=httpx.MockTransport(proxy)) as client:
+        with pytest.raises(HandrailError, match="HTTP 502") as away:
+            await client.threads()
+    with pytest.raises(HandrailError, match="whole address") as malformed:
+        Client(f"http://ann:{PASSWORD}/x@host")
+    assert "GET http://host/v1/threads" in caplog.text
+    assert PASSWORD not in f"{caplog.text} {away.value} {malformed.value}"
+
+
+async def test_a_key_in_deps_or_in_a_tools_exception_reaches_no_model_event_or_entry(tmp_path):
+    @tool(effect="write")
+    async def charge() -> str:
+        raise ConnectionError(f"refused key {PASSWORD}")
+
+    model = ScriptedModel([call(charge), say("It did not go through.")])
+    agent = Agent("billing", model=model, tools=[charge])
+    async with Runtime([agent], store=tmp_path / "desk.db", deps={"key": PASSWORD}) as runtime:
+        waiting = await runtime.run(agent, "Charge me.")
+        result = await runtime.resolve(waiting.waiting[0].id, by="sam", done=False)
+        shown = f"{waiting} {result} {await runtime.timeline(result.thread)} {model.requests}"
+    assert "It did not go through." in (stored := str((tmp_path / "desk.db").read_bytes()))
+    assert PASSWORD not in shown + stored
+
+
+async def test_a_database_password_reaches_no_log_or_answer_of_a_host_whose_database_is_missing(postgres_url, caplog):
+    parts = urlsplit(postgres_url)
+    url = parts._replace(path="/absent", query=f"{parts.query}&password={PASSWORD}".lstrip("&")).geturl()
+    runtime = Runtime([Agent("triage", model=ScriptedModel([]))], store=url)
+    app = create_app(runtime, authenticate=lambda request: Caller("lead", ["operate"]))
+    with pytest.raises(HandrailError, match="absent") as refused:
+        async with serving(app):
+            pass
+    async with runtime, Visitor(app) as staff:
+        answers = [await staff.get(page) for page in ("v1/threads", "inbox")]
+    assert [answer.status_code for answer in answers] == [503, 503]
+    assert PASSWORD not in f"{caplog.text} {refused.value!r} {runtime.store!r} {[each.text for each in answers]}"
