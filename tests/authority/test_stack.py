@@ -122,13 +122,14 @@ async def test_every_turn_may_start_at_triage_which_sees_what_the_way_back_allow
     assert ("LEDGER" in seen(triage), "lookup" in seen(triage)) == (back == "full", back is not None)
 
 
-async def test_an_entry_agent_that_takes_a_thread_back_is_told_who_it_is():
+async def test_an_entry_agent_that_takes_a_thread_back_is_not_told_that_it_is_another():
     billing = agent("billing", "Paid.")
     triage = agent("triage", handoff_to(billing), "Welcome.", handoffs=[billing])
     runtime = in_memory(triage)
     await runtime.run(triage, "One.", thread="t")
     await runtime.run(triage, "Two.", thread="t")
-    assert "triage" in requests(triage)[-1].instructions
+    [told] = [message.content for message in requests(triage)[-1].messages if message.role == "tool"]
+    assert "billing" in told and "you" not in told.lower()
 
 
 async def test_send_needs_a_holder_or_a_default():

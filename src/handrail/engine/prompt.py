@@ -28,13 +28,16 @@ def guidance(node: Node, was_handed: bool, edges: Sequence[Edge]) -> str:
         parts.append(f"You are {node.name}. This conversation is now yours: work on the user's request yourself.")
     if shared := [edge for edge in edges if edge.tool_name == HANDOFF_TOOL]:
         lines = "\n".join(f"- {edge.target.name}: {_description(edge)}".rstrip(": ") for edge in shared)
-        parts.append(f"To pass the conversation to one of these agents, call `{HANDOFF_TOOL}` on its own:\n{lines}")
+        parts.append(
+            f"If the request is for one of these agents, call the {HANDOFF_TOOL} function with its name:\n{lines}"
+        )
     return "\n\n".join(parts)
 
 
 def acknowledgement(target: str) -> str:
+    """It stays in the history, where other agents read it too, so it does not say "you"."""
     return (
-        f"You are now {target}. Do not mention the handoff. Deal with the user's request, using your tools if needed."
+        f"{target} has the conversation now. Next step: call the function that the user's request needs, or answer it."
     )
 
 

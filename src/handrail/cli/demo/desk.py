@@ -7,18 +7,10 @@ from handrail import Agent, Context, Runtime, tool
 from handrail.cli.demo.shop import Shop
 from handrail.cli.demo.stand_in import stand_in
 
-TRIAGE = (
-    "You are the front desk of an online shop. Hand every question about money to billing,"
-    " and every question about a delivery to shipping. Answer only greetings yourself, in one sentence."
-)
-BILLING = (
-    "You handle billing for an online shop. Call list_charges first: never ask for what it tells you."
-    " If the customer was charged twice or wants money back, call refund once. Answer in one or two sentences."
-)
-SHIPPING = (
-    "You handle deliveries for an online shop. Call track_orders first: never ask for what it tells you."
-    " Answer in one or two sentences."
-)
+TRIAGE = "You are the front desk of an online shop. Route each request."
+ORDERS = "The customer's orders: 1001 desk lamp, 1002 headphones, 1003 coffee grinder."
+BILLING = f"You handle billing for an online shop. Answer in one or two sentences. {ORDERS}"
+SHIPPING = f"You handle deliveries for an online shop. Answer in one or two sentences. {ORDERS}"
 
 
 @tool(effect="read")
@@ -57,7 +49,7 @@ def desk_of(shop: Shop, model: Any, context_window: int | None) -> Runtime:
     billing = Agent(
         "billing",
         instructions=BILLING,
-        description="Charges, prices, invoices and refunds.",
+        description="Money: payments, prices, charges and refunds.",
         tools=[list_charges, refund],
         handoffs=["shipping"],
         **shared,
@@ -65,7 +57,7 @@ def desk_of(shop: Shop, model: Any, context_window: int | None) -> Runtime:
     shipping = Agent(
         "shipping",
         instructions=SHIPPING,
-        description="Where an order is, and when it will arrive.",
+        description="Deliveries: where an order is, whether it has shipped, and when it will arrive.",
         tools=[track_orders],
         handoffs=["billing"],
         **shared,
