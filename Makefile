@@ -48,6 +48,10 @@ bench: .venv-bench/installed .venv-bench-microsoft/installed .venv-bench-adk/ins
 	$(@D)/bin/python -m pip install -q --group bench-$*
 	touch $@
 
+.PHONY: wheel
+wheel:
+	$(PYTHON) .ci/check_wheel.py
+
 .PHONY: soak
 soak: .venv/installed
 	.venv/bin/python -m benchmarks.soak $(ARGS)

@@ -29,7 +29,7 @@ async def break_down() -> str:
 
 
 class Job:
-    """Agents that play their steps and then answer. Before the answer come any `hold`, an event, and `detour`, a step."""
+    """Agents that play their steps, wait for any `hold`, take any `detour` and then answer."""
 
     def __init__(self, answer="Done.", earlier_turns=0):
         self.answer = answer

@@ -27,38 +27,12 @@ from handrail.models import OpenAICompatible
 
 ROUNDS = 9
 MODEL = "gpt-5.4-mini"
-TOPICS = [
-    "billing",
-    "shipping",
-    "returns",
-    "warranties",
-    "accounts",
-    "passwords",
-    "privacy",
-    "subscriptions",
-    "invoices",
-    "taxes",
-    "discounts",
-    "loyalty",
-    "stock",
-    "sizing",
-    "installation",
-    "repairs",
-    "recalls",
-    "complaints",
-    "fraud",
-    "wholesale",
-    "partners",
-    "careers",
-    "press",
-    "accessibility",
-    "stores",
-    "vouchers",
-    "customs",
-    "insurance",
-    "recycling",
-    "software",
-]
+TOPIC_WORDS = """
+billing shipping returns warranties accounts passwords privacy subscriptions invoices taxes discounts loyalty stock
+sizing installation repairs recalls complaints fraud wholesale partners careers press accessibility stores vouchers
+customs insurance recycling software
+"""
+TOPICS = TOPIC_WORDS.split()
 TOOL_STEPS = [step for step in c.EXPECTED if " " in step]
 
 
@@ -138,6 +112,10 @@ def prompt_of(body):
     return json.dumps([request["tools"], request["messages"]], sort_keys=True)
 
 
+def shared_prefix(one, other):
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 - these are no paths
+
+
 async def on_the_wire(url, turn):
     """Each request's bytes, and the share that repeats a prefix of this turn's or of another customer's before it."""
     sent = []
@@ -148,7 +126,7 @@ async def on_the_wire(url, turn):
             sent += (bodies := json.load(response))
     prompts = list(map(prompt_of, sent))
     shares = [
-        max(len(os.path.commonprefix([prompts[at], earlier])) for earlier in prompts[:at]) / len(prompts[at])
+        max(shared_prefix(prompts[at], earlier) for earlier in prompts[:at]) / len(prompts[at])
         for at in range(len(sent) - len(bodies), len(sent))
     ]
     return [len(body.encode()) for body in bodies], ", ".join(f"{share:.0%}" for share in shares)

@@ -34,6 +34,12 @@ KEPT = re.sub("[\ud800-\udfff]", "\ufffd", ODD)
 ANN = {"principal": "ann"}
 
 
+@pytest.fixture(autouse=True)
+def no_log(caplog):
+    """A tool's traceback is logged as it is, and pytest-xdist cannot carry a report that holds a lone surrogate."""
+    caplog.set_level("CRITICAL", "handrail")
+
+
 @tool(effect="write", approval="user")
 async def note(ctx: Context, text: str) -> dict:
     ctx.state[ODD] = ctx.artifacts[ODD] = [ODD]
