@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from compileall import compile_dir
 from contextlib import ExitStack, contextmanager
 from statistics import median
 
@@ -73,6 +74,9 @@ def in_a_new_process(name):
 
 
 def figures(names):
+    # pip compiled the peers when it installed them, and an editable install has no such step.
+    for folder in ("src", "benchmarks"):
+        compile_dir(ROOT / folder, quiet=1)
     found = {}
     with ExitStack() as stack:
         asks = {name: stack.enter_context(peer_process(name)) for name in names}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from handrail.models import OpenAICompatible, Prices, resolve_model
+from handrail.models import HostedModel, OpenAICompatible, Prices
 from tests.models import wire
 from tests.models.wire import Answer
 
@@ -184,7 +184,7 @@ async def provider(kind):
             server.model = OpenAICompatible("local", base_url=server.url, api_key=KEY, prices=Prices(1, 2, 0.1))
         else:
             library = library_model(kind, server.url)
-            server.model = resolve_model(library)
+            server.model = HostedModel(library)
         try:
             yield server
         finally:

@@ -9,7 +9,7 @@ from pydantic_ai.models.function import FunctionModel
 
 from handrail.definitions.model import model_name
 from handrail.errors import HandrailError
-from handrail.models import HostedModel, ModelError, Prices, resolve_model
+from handrail.models import HostedModel, ModelError, Prices
 from tests.models.asking import ask, request
 from tests.models.servers import KEY, Raw, StrictServer, provider
 
@@ -23,14 +23,14 @@ def python(code):
 @pytest.mark.parametrize("model", ["gpt-5", "", ":gpt-5", "openai:", "openai: gpt-5", None, 5])
 def test_a_malformed_model_is_refused_at_once(model):
     with pytest.raises(HandrailError, match=r'INVALID_CONFIG.*"provider:name"'):
-        resolve_model(model)
+        HostedModel(model)
 
 
 def test_resolving_a_model_loads_no_extra():
     code = """
 import sys
-from handrail.models import OpenAICompatible, resolve_model
-resolve_model("openai:gpt-5"), OpenAICompatible("local", base_url="http://127.0.0.1")
+from handrail.models import OpenAICompatible, HostedModel
+HostedModel("openai:gpt-5"), OpenAICompatible("local", base_url="http://127.0.0.1")
 print({"openai", "pydantic_ai", "genai_prices", "httpx2"} & set(sys.modules))
 """
     assert python(code) == "set()\n"
@@ -40,8 +40,8 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
     code = """
 import asyncio, sys
 sys.modules.update(openai=None, pydantic_ai=None, genai_prices=None)
-from handrail.models import ModelRequest, OpenAICompatible, resolve_model
-for model in resolve_model("openai:gpt-5"), OpenAICompatible("local", base_url="http://127.0.0.1"):
+from handrail.models import ModelRequest, OpenAICompatible, HostedModel
+for model in HostedModel("openai:gpt-5"), OpenAICompatible("local", base_url="http://127.0.0.1"):
     assert model.context_window is None
     try:
         asyncio.run(model.respond(ModelRequest("desk", "", (), ()), None))
@@ -66,7 +66,7 @@ for model in resolve_model("openai:gpt-5"), OpenAICompatible("local", base_url="
 async def test_a_missing_key_or_unknown_provider_is_one_plain_message(name, advice, monkeypatch, tmp_path):
     with StrictServer() as server:
         monkeypatch.setattr("os.environ", {"HOME": str(tmp_path), "HTTPS_PROXY": server.url})
-        model = resolve_model(name)
+        model = HostedModel(name)
         with pytest.raises(HandrailError, match=f'INVALID_CONFIG: model "{name}" .*{advice}'):
             await model.respond(request(), None)
         await model.aclose()
@@ -99,7 +99,7 @@ async def test_bedrock_without_credentials_is_one_plain_message(monkeypatch, tmp
     with StrictServer("bedrock") as server:
         variables = {"AWS_ENDPOINT_URL": server.url, "AWS_DEFAULT_REGION": "us-east-1", "HOME": str(tmp_path)}
         monkeypatch.setattr("os.environ", variables | {"AWS_EC2_METADATA_DISABLED": "true"})
-        server.model = resolve_model(BEDROCK)
+        server.model = HostedModel(BEDROCK)
         with pytest.raises(ModelError, match="has no credentials") as failed:
             await ask(server)
         await server.model.aclose()
@@ -107,11 +107,11 @@ async def test_bedrock_without_credentials_is_one_plain_message(monkeypatch, tmp
 
 
 def test_the_price_list_gives_the_window_and_a_modest_worst_cost():
-    model = resolve_model("openai:gpt-4o")
+    model = HostedModel("openai:gpt-4o")
     assert model.context_window == 128_000
     assert model.worst_cost(request(size=976, settings={"max_tokens": 100})) == 2000 * 2.5 + 100 * 10
     assert model.worst_cost(request(settings={"service_tier": "priority"})) > model.worst_cost(request())
-    assert resolve_model("openai:not-a-model").worst_cost(request()) is None
+    assert HostedModel("openai:not-a-model").worst_cost(request()) is None
 
 
 async def test_any_pydantic_ai_model_works_and_can_be_given_a_price():

@@ -16,7 +16,6 @@ from handrail.definitions.policy import Ceiling, Limits
 from handrail.engine import prompt
 from handrail.errors import HandrailError, invalid_config
 from handrail.messages import text_bytes
-from handrail.models import resolve_model
 from handrail.stores.protocol import Document, Store
 
 # Few tokenisers give fewer bytes a token on prose or JSON, so a history fitted by this fits the window.
@@ -53,7 +52,7 @@ class Deployment:
             if not node.is_person:
                 model = node.agent.model
                 key = model if isinstance(model, str) else id(model)
-                self.models[name] = shared[key] = shared.get(key) or resolve_model(model)
+                self.models[name] = shared[key] = shared.get(key) or _resolved(model)
         self._earlier: dict[str, Manifest] = {}
         self.holder_offer = lru_cache(maxsize=4096)(self._holder_offer)
         self.child_offer = lru_cache(maxsize=1024)(self._child_offer)
@@ -176,3 +175,11 @@ def _offer(node: Node, authority: Authority, tools: list[ToolSpec], guidance: st
     instructions = with_guidance(own if isinstance(own, str) else "", guidance)
     size = text_bytes(instructions) + len(json.encode((tools, node.output and node.output.schema)))
     return Offer(node, authority, tuple(sorted(authority.grants)), tuple(tools), guidance, instructions, size)
+
+
+def _resolved(model: Any) -> Model:
+    if isinstance(model, Model):
+        return model
+    from handrail.models import HostedModel  # The adapters would add a fifth to the time of our own imports.
+
+    return HostedModel(model)

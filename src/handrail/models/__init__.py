@@ -1,7 +1,5 @@
 """Adapters for real models. Importing this loads no extra."""
 
-from typing import Any
-
 from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream, ToolSpec
 from handrail.errors import ModelError
 from handrail.models.compatible import OpenAICompatible
@@ -18,10 +16,4 @@ __all__ = [
     "Prices",
     "TextStream",
     "ToolSpec",
-    "resolve_model",
 ]
-
-
-def resolve_model(model: Any) -> Model:
-    """The `Model` for what an agent was given: itself, a "provider:name" string or a pydantic-ai model."""
-    return model if isinstance(model, Model) else HostedModel(model)

@@ -12,6 +12,19 @@ class Ticket:
     """`run` is known once the request is accepted. A caller that takes a handle is `streaming`, and is told of
     acceptance only when it is on disk. `result` stays None if the run was left to go on elsewhere."""
 
+    __slots__ = (
+        "_waiters",
+        "done",
+        "error",
+        "feed",
+        "input_accepted",
+        "on_accept",
+        "result",
+        "run",
+        "streaming",
+        "was_busy",
+    )
+
     def __init__(self, streaming: bool = False) -> None:
         self.streaming = streaming
         self.run: str | None = None

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from msgspec import DecodeError, json
@@ -53,7 +53,7 @@ class SQLStore(ABC):
     async def _query(self, sql: str, parameters: tuple[Any, ...] = ()) -> list[tuple[Any, ...]]: ...
 
     @abstractmethod
-    async def _transact(self, statements: list[Statement], sync: bool) -> None:
+    def _transact(self, statements: list[Statement], sync: bool) -> Awaitable[None]:
         """Runs them as one transaction, in any order, or raises `Stale`."""
 
     @abstractmethod
