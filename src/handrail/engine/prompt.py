@@ -35,10 +35,8 @@ def guidance(node: Node, was_handed: bool, edges: Sequence[Edge]) -> str:
 
 
 def acknowledgement(target: str) -> str:
-    """It stays in the history, where other agents read it too, so it does not say "you"."""
-    return (
-        f"{target} has the conversation now. Next step: call the function that the user's request needs, or answer it."
-    )
+    """Small models echo a sentence here, or announce it, but act on data. Later agents read it too, so no "you"."""
+    return f'{{"holder": "{target}", "next": "work on the user\'s request"}}'
 
 
 def announcement(source: str, target: str) -> str:

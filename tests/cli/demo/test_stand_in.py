@@ -24,7 +24,7 @@ from handrail.cli.demo.shop import Shop
     ],
 )
 async def test_the_stand_in_copes_with_what_people_type(tmp_path, lines, agent, answer, refunded):
-    async with build_desk(tmp_path) as runtime:
+    async with build_desk(Shop(tmp_path)) as runtime:
         for line in lines:
             result = await runtime.send("t", line, default="triage")
             if result.waiting:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct, json
 
 from handrail import HandrailError, Runtime
-from handrail.cli.demo.desk import desk_of
+from handrail.cli.demo.desk import build_desk
 from handrail.cli.demo.shop import Shop
 
 API_KEY_VARIABLE = "HANDRAIL_API_KEY"
@@ -26,11 +26,13 @@ class Setup(Struct, frozen=True):
 
     def desk(self, shop: type[Shop] = Shop) -> Runtime:
         model: object = self.model
+        settings = {"context_window": self.context_window} if self.context_window else {}
         if self.model and self.base_url:
             from handrail.models import OpenAICompatible
 
             model = OpenAICompatible(self.model, base_url=self.base_url, api_key=os.environ.get(API_KEY_VARIABLE))
-        return desk_of(shop(Path(self.folder)), model, self.context_window)
+            settings["temperature"] = 0  # Small local models lose the format of a tool call at their default.
+        return build_desk(shop(Path(self.folder)), model, settings)
 
 
 async def kill_inside_refund(setup: Setup, wait_id: str, by: str) -> int | None:

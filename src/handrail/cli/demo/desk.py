@@ -1,64 +1,60 @@
 """The desk's agents and tools. They are short enough for a small model with a context of 4,096 tokens."""
 
-from pathlib import Path
+import json
 from typing import Any
 
 from handrail import Agent, Context, Runtime, tool
 from handrail.cli.demo.shop import Shop
 from handrail.cli.demo.stand_in import stand_in
 
-TRIAGE = "You are the front desk of an online shop. Route each request."
+TRIAGE = "You are the front desk of an online shop. Route each request. Questions of where or when are for shipping."
 ORDERS = "The customer's orders: 1001 desk lamp, 1002 headphones, 1003 coffee grinder."
 BILLING = f"You handle billing for an online shop. Answer in one or two sentences. {ORDERS}"
 SHIPPING = f"You handle deliveries for an online shop. Answer in one or two sentences. {ORDERS}"
+# It ends each tool's result. Without it, a small model calls the same tool again and again.
+ANSWER_NOW = "No more function calls are needed. Now answer in plain English: what do you tell the customer?"
 
 
 @tool(effect="read")
-def list_charges(ctx: Context) -> Any:
-    """List the customer's orders, with their prices, charges and refunds."""
-    return ctx.deps.charges()
+def get_charges(ctx: Context, order_id: int | None = None) -> str:
+    """Get how much the customer paid for an order, and how often it was charged."""
+    return f"{json.dumps(ctx.deps.charges(order_id))}\n\n{ANSWER_NOW}"
 
 
 @tool(effect="read")
-def track_orders(ctx: Context) -> Any:
-    """List the customer's orders, and where each one is."""
-    return ctx.deps.deliveries()
+def track_order(ctx: Context, order_id: int | None = None) -> str:
+    """Get the delivery status of an order."""
+    return f"{json.dumps(ctx.deps.deliveries(order_id))}\n\n{ANSWER_NOW}"
 
 
 def find_refund(ctx: Context, arguments: dict[str, Any]) -> Any:
     """After a crash inside `refund`, the shop's own table says whether the money went out."""
-    return ctx.deps.receipt(ctx.idempotency_key) or False
+    receipt = ctx.deps.receipt(ctx.idempotency_key)
+    return f"{receipt}\n\n{ANSWER_NOW}" if receipt else False
 
 
 @tool(effect="write", approval=True, reconcile=find_refund)
-def refund(ctx: Context, order_id: int) -> Any:
-    """Pay back one charge of an order."""
-    return ctx.deps.refund(order_id, ctx.idempotency_key)
+def refund(ctx: Context, order_id: int) -> str:
+    """Send money back. Only for a customer who asks for a refund or was charged twice."""
+    return f"{ctx.deps.refund(order_id, ctx.idempotency_key)}\n\n{ANSWER_NOW}"
 
 
-def build_desk(folder: Path | str, model: Any = None, *, context_window: int | None = None) -> Runtime:
-    """The desk, with its journal and its shop in `folder`. Without a model it uses the stand-in."""
-    return desk_of(Shop(Path(folder)), model, context_window)
-
-
-def desk_of(shop: Shop, model: Any, context_window: int | None) -> Runtime:
-    shared: dict[str, Any] = {
-        "model": model or stand_in(),
-        "settings": {"context_window": context_window} if context_window else None,
-    }
+def build_desk(shop: Shop, model: Any = None, settings: dict[str, Any] | None = None) -> Runtime:
+    """The desk, with its journal beside the shop's file. Without a model it uses the stand-in."""
+    shared: dict[str, Any] = {"model": model or stand_in(), "settings": settings}
     billing = Agent(
         "billing",
         instructions=BILLING,
         description="Money: payments, prices, charges and refunds.",
-        tools=[list_charges, refund],
+        tools=[get_charges, refund],
         handoffs=["shipping"],
         **shared,
     )
     shipping = Agent(
         "shipping",
         instructions=SHIPPING,
-        description="Deliveries: where an order is, whether it has shipped, and when it will arrive.",
-        tools=[track_orders],
+        description="Deliveries: where something is, whether it has shipped, and when it will arrive.",
+        tools=[track_order],
         handoffs=["billing"],
         **shared,
     )

@@ -35,14 +35,14 @@ class Shop:
         with closing(sqlite3.connect(self.path)) as db:
             db.executescript(_TABLES)
 
-    def charges(self) -> list[dict[str, Any]]:
+    def charges(self, only: int | None) -> list[dict[str, Any]]:
         return [
             {"order_id": order, "item": item, "price": _dollars(cents), "times_charged": paid, "times_refunded": back}
-            for order, item, cents, paid, back, _ in self._rows(_ORDERS)
+            for order, item, cents, paid, back, _ in self._orders(only)
         ]
 
-    def deliveries(self) -> list[dict[str, Any]]:
-        return [{"order_id": order, "item": item, "delivery": where} for order, item, *_, where in self._rows(_ORDERS)]
+    def deliveries(self, only: int | None) -> list[dict[str, Any]]:
+        return [{"order_id": order, "item": item, "delivery": where} for order, item, *_, where in self._orders(only)]
 
     def refunds(self) -> list[tuple[int, str, str]]:
         """The order, the amount and the reference of each refund."""
@@ -51,8 +51,7 @@ class Shop:
 
     def refund(self, order: int, reference: str) -> str:
         """Pays back one charge, and gives its receipt."""
-        if order not in (known := [row[0] for row in self._rows(_ORDERS)]):
-            raise ToolError(f"There is no order {order}. The orders are {', '.join(map(str, known))}.")
+        self._orders(order)
         self._rows(_REFUND, order=order, reference=reference)
         if receipt := self.receipt(reference):
             return receipt
@@ -61,6 +60,13 @@ class Shop:
     def receipt(self, reference: str) -> str | None:
         paid = (f"Refunded {amount} on order {order}." for order, amount, own in self.refunds() if own == reference)
         return next(paid, None)
+
+    def _orders(self, only: int | None) -> list[Any]:
+        """Every order, or only this one, which must exist."""
+        orders = self._rows(_ORDERS)
+        if chosen := [row for row in orders if only in (None, row[0])]:
+            return chosen
+        raise ToolError(f"There is no order {only}. The orders are {', '.join(str(row[0]) for row in orders)}.")
 
     def _rows(self, sql: str, **parameters: Any) -> list[Any]:
         with closing(sqlite3.connect(self.path, isolation_level=None)) as db:

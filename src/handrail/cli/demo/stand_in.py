@@ -59,13 +59,19 @@ def _respond(request: ModelRequest) -> Step:
     results = {message.tool: message for message in since if message.role == "tool"}
     if "refund" in results:
         outcome = results["refund"]
-        return say(f"I'm sorry, I could not refund that. ({outcome.content})" if outcome.error else outcome.content)
-    lookup = "track_orders" if agent == "shipping" else "list_charges"
+        return say(
+            f"I'm sorry, I could not refund that. ({outcome.content})" if outcome.error else _first_line(outcome)
+        )
+    lookup = "track_order" if agent == "shipping" else "get_charges"
     if lookup not in results:
         return call(lookup)
     if results[lookup].error:
         return say("I cannot read the orders just now.")
-    return _answer(topic, text, json.loads(results[lookup].content), before)
+    return _answer(topic, text, json.loads(_first_line(results[lookup])), before)
+
+
+def _first_line(result: Message) -> str:
+    return result.content.partition("\n")[0]
 
 
 def _topic(text: str, last_reply: str) -> str | None:
