@@ -31,6 +31,10 @@ def guidance(node: Node, was_handed: bool, edges: Sequence[Edge]) -> str:
         parts.append(
             f"If the request is for one of these agents, call the {HANDOFF_TOOL} function with its name:\n{lines}"
         )
+    for edge in edges:
+        if edge.handoff.contract and (checks := edge.handoff.contract.checks):
+            names = ", ".join(check.name for check in checks)
+            parts.append(f"First call {names}. Only when you have the result, call {edge.tool_name}.")
     return "\n\n".join(parts)
 
 
@@ -62,8 +66,6 @@ def edge_spec(edge: Edge, receiver_tools: Sequence[str]) -> ToolSpec:
     contract, shape = edge.handoff.contract, edge.target.input
     if contract is None:
         return ToolSpec(edge.tool_name, description, _as_arguments(shape))
-    if contract.checks:
-        description += f" First call {', '.join(check.name for check in contract.checks)}, and cite it as evidence."
     schema = _record(_packet_fields(contract, receiver_tools), shape)
     schema["required"].remove("forbidden_actions")
     return ToolSpec(edge.tool_name, description, schema)
@@ -78,14 +80,22 @@ def _packet_fields(contract: Contract, receiver_tools: Sequence[str]) -> dict[st
         "kind": {"type": "string", "enum": ["check", "artifact", "decision"]},
         "reference": {"type": "string", "description": "For a check, the name of a tool that you called."},
     }
-    fields = {
+    fields: dict[str, Any] = {
         "next_objective": {"type": "string", "description": "What the receiver must do."},
-        "confirmed_state": {"type": "string", "enum": ["ready", "blocked", "needs-review"]},
+        "confirmed_state": {
+            "type": "string",
+            "enum": ["ready", "blocked", "needs-review"],
+            "description": '"ready", unless the receiver must not act yet.',
+        },
         "evidence": {"type": "array", "minItems": 1, "items": _record(citation)},
         "allowed_tools": _list_of(receiver_tools, "The tools that the receiver needs."),
         "forbidden_actions": _list_of((), "Tools that nobody may use from here on. Usually empty."),
         "acceptance": _list_of(list(contract.accept or ()), "What must be true when it is done.") | {"minItems": 1},
     }
+    if contract.checks:
+        # Without the example, a small model makes a reference up, and repeats it when told to mend it.
+        required = [{"kind": "check", "reference": check.name} for check in contract.checks]
+        fields["evidence"]["examples"] = [required]
     if contract.allowed_tools is not None or not receiver_tools:
         del fields["allowed_tools"]
     return fields
