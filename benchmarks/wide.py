@@ -103,7 +103,7 @@ class Desk:
         self.answered(self.blocking.run("a0", "Go.", thread=self.thread, principal=USER).output)
 
     def blocking_stream(self):
-        self.streamed(self.blocking.start("a0", "Go.", thread=self.thread, principal=USER).events())
+        self.streamed(list(self.blocking.start("a0", "Go.", thread=self.thread, principal=USER).events()))
 
     async def client_turn(self):
         self.answered((await (await self.client.start("a0", "Go.", thread=self.thread)).result()).output)
