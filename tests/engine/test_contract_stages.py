@@ -3,10 +3,11 @@
 import pytest
 from pydantic import BaseModel
 
-from handrail import Ceiling, Contract, Limits
+from handrail import Ceiling, Contract, Handoff, Limits
 from handrail.history import last_turns, redact
 from handrail.testing import assert_effects, assert_holder, assert_offered, call, handoff_to, say
-from tests.contracts.desk import LOOKUP, Desk, cite, close_account, packet, propose, refund
+from tests.contracts.desk import LOOKUP, Desk, cite, close_account, lookup, packet, propose, refund
+from tests.engine.desk import agent, one_turn
 
 ALL = ["lookup", "refund", "close_account", "clerk"]
 CHECKED = Contract(accept={"refunded": lambda ctx: ctx.state.get("refunded"), "polite": lambda ctx: True})
@@ -64,6 +65,16 @@ async def test_a_forbidden_handoff_is_refused():
     async with Desk() as desk:
         result = await desk.turn(LOOKUP, propose(forbidden_actions=["agent:audit"]), handoff_to("audit"))
     assert result.path == ["triage", "billing"]
+
+
+async def test_a_packet_that_hands_back_leaves_only_the_tools_that_both_packets_allow():
+    back = Handoff("billing", contract=Contract())
+    audit = agent("audit", LOOKUP, propose(allowed_tools=["refund"]), tools=[lookup], handoffs=[back])
+    billing = agent("billing", handoff_to(audit), "Done.", tools=[lookup, refund, close_account], handoffs=[audit])
+    steps = LOOKUP, propose(allowed_tools=["refund", "close_account"])
+    result = await one_turn(agent("triage", *steps, tools=[lookup], handoffs=[Handoff(billing, contract=Contract())]))
+    assert (result.path, result.output) == (["triage", "billing", "audit", "billing"], "Done.")
+    assert_offered(billing.model, [refund])
 
 
 async def test_blocked_forbids_writes_to_the_receiver_its_children_and_later_agents():
@@ -167,6 +178,12 @@ async def test_a_receiver_may_hand_onward_as_blocked_with_its_checks_failing():
     async with Desk(CHECKED, onward={"contract": Contract()}) as desk:
         result = await desk.turn(LOOKUP, propose(), propose("audit", confirmed_state="blocked"))
         assert (result.agent, (await stage(desk))[0]) == ("audit", "blocked")
+
+
+async def test_a_receiver_may_not_hand_onward_as_ready_with_its_checks_failing():
+    async with Desk(CHECKED, onward={"contract": Contract()}) as desk:
+        result = await desk.turn(LOOKUP, propose(), propose("audit"))
+        assert (result.agent, (await stage(desk))[0]) == ("billing", "failed")
 
 
 async def test_finish_stage_is_for_a_receiver_only():
