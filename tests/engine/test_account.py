@@ -101,7 +101,7 @@ async def test_threads_that_share_a_budget_cannot_overspend_it_together(store):
     refusals = []
 
     async def after_the_refusals(request):
-        await until(lambda: len(refusals) == 5)
+        await until(lambda: len(refusals) >= 5)
         return say("Done.")
 
     async def turn(runtime):

@@ -30,7 +30,7 @@ def kept(store):
 
 
 def fail():
-    raise RuntimeError("card 4242 was declined")
+    raise RuntimeError("card X-SECRET was declined")
 
 
 async def recovered(desk, store):
@@ -195,7 +195,7 @@ async def test_a_write_that_raises_or_times_out_is_unknown_and_its_text_goes_onl
         result = await desk.ask(runtime)
         assert [wait.kind for wait in result.waiting] == ["unknown_outcome"]
         assert await runtime.state("t") == {}
-        assert "4242" not in repr((result.to_dict(), await runtime.timeline("t"), await runtime.messages("t")))
+        assert "X-SECRET" not in repr((result.to_dict(), await runtime.timeline("t"), await runtime.messages("t")))
     assert len(desk.refunds) == 1
     assert [record.levelno for record in caplog.records] == [logging.ERROR]
 
