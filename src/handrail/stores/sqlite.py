@@ -148,7 +148,7 @@ class _Worker(threading.Thread):
         for job in jobs:
             for sql, parameters, must_change in job.statements or ():
                 kinds.setdefault((sql, must_change), []).append(parameters)
-        db = self._begin(jobs, is_one_statement=sum(map(len, kinds.values())) == 1)
+        db = self._begin(jobs)
         for (sql, must_change), rows in kinds.items():
             if db.executemany(sql, rows).rowcount != len(rows) and must_change:
                 raise Stale
@@ -168,16 +168,14 @@ class _Worker(threading.Thread):
             db.execute("RELEASE job")
         db.commit()
 
-    def _begin(self, jobs: list[_Job] | None, is_one_statement: bool = False) -> sqlite3.Connection:
+    def _begin(self, jobs: list[_Job] | None) -> sqlite3.Connection:
         db = self.db
         sync = jobs is None or any(job.sync for job in jobs)
         if sync != self._syncing:
             db.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
             self._syncing = sync
-        # Most commits of a lone run are one statement, which is a transaction by itself.
-        if not (is_one_statement and self.presence.is_announced):
-            db.execute("BEGIN IMMEDIATE")
-            self.presence.announce(self.owner)
+        db.execute("BEGIN IMMEDIATE")
+        self.presence.announce(self.owner)
         return db
 
     def remove(self, statements: list[Statement], count: str) -> int:

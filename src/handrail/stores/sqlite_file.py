@@ -90,10 +90,6 @@ class Presence:
         self._store = store
         self._held: tuple[Path, sqlite3.Connection] | None = None
 
-    @property
-    def is_announced(self) -> bool:
-        return self._held is not None
-
     def announce(self, owner: str) -> None:
         """Takes this owner's lock, and clears away the files of the dead.
 
