@@ -2,9 +2,11 @@
 
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
 
 Code = Literal[
     "INVALID_CONFIG",
@@ -87,3 +89,12 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         # This interpreter's pip finds Handrail installed, however it got there, and adds only the extra's libraries.
         command = shlex.join([sys.executable, "-m", "pip", "install", f"handrail[{extra}]"])
         raise invalid_config(f"{purpose} needs the extra handrail[{extra}]: run {command}") from error
+
+
+async def if_found(reading: Awaitable[T]) -> T | None:
+    try:
+        return await reading
+    except HandrailError as error:
+        if error.code != "NOT_FOUND":
+            raise
+        return None

@@ -12,7 +12,6 @@ from handrail.cli.common import (
     JsonOption,
     RuntimeArgument,
     ask,
-    if_found,
     is_terminal,
     login_name,
     note,
@@ -20,6 +19,7 @@ from handrail.cli.common import (
     run_in,
 )
 from handrail.cli.narration import Narrator, answer_in, print_outcome, print_wait
+from handrail.errors import if_found
 
 WaitArgument = Annotated[str, typer.Argument(metavar="WAIT", help="The wait's id, from `handrail waits`.")]
 Tenant = Annotated[

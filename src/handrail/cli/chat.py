@@ -8,7 +8,7 @@ from handrail import HandrailError, Principal, Runtime
 from handrail.cli.common import ByOption, RuntimeArgument, default_principal, echo, is_terminal, note, run_in
 from handrail.cli.conversation import Conversation, piped_lines
 from handrail.cli.narration import aside, print_wait
-from handrail.errors import suggestion
+from handrail.errors import if_found, suggestion
 
 
 def chat(
@@ -56,12 +56,8 @@ def chat(
 
 
 async def _owner(runtime: Runtime, thread: str | None) -> Principal | None:
-    try:
-        return None if thread is None else (await runtime.thread(thread)).principal
-    except HandrailError as error:
-        if error.code != "NOT_FOUND":
-            raise
-        return None
+    info = None if thread is None else await if_found(runtime.thread(thread))
+    return info.principal if info else None
 
 
 async def _pick_up(conversation: Conversation, thread: str) -> None:

@@ -142,15 +142,6 @@ async def _require_store(store: Any) -> None:
         note('Note: this runtime\'s store is ":memory:", so it holds nothing from other processes.')
 
 
-async def if_found(reading: Awaitable[T]) -> T | None:
-    try:
-        return await reading
-    except HandrailError as error:
-        if error.code != "NOT_FOUND":
-            raise
-        return None
-
-
 def login_name() -> str:
     try:
         return getpass.getuser()

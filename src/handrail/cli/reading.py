@@ -6,19 +6,9 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from handrail import AuditRecord, HandrailError, Message, Result, Runtime, ThreadInfo, Wait
-from handrail.cli.common import (
-    JsonOption,
-    RuntimeArgument,
-    echo,
-    if_found,
-    note,
-    one_line,
-    print_json,
-    print_table,
-    run_in,
-)
+from handrail.cli.common import JsonOption, RuntimeArgument, echo, note, one_line, print_json, print_table, run_in
 from handrail.cli.narration import aside, call_of, moment, print_outcome, speak, stage_of
-from handrail.errors import suggestion
+from handrail.errors import if_found, suggestion
 from handrail.runtime.latest import TurnRecord
 from handrail.runtime.records import MAX_PAGE
 

@@ -9,7 +9,7 @@ from handrail.definitions.agent import Child
 from handrail.definitions.graph import Node
 from handrail.definitions.policy import Principal
 from handrail.engine.opening import IfWaiting
-from handrail.errors import HandrailError
+from handrail.errors import HandrailError, if_found
 from handrail.host.caller import Caller, Capability
 from handrail.host.disclosure import public_event, public_messages, public_result, public_turn, public_wait
 from handrail.journal.events import AuditRecord, Event
@@ -230,14 +230,10 @@ class Access:
 
     async def _after_moves(self, thread: str) -> ThreadInfo | None:
         """Where a conversation of the caller's own is now. None if they have no such thread."""
-        info, who = None, self.caller.principal
-        try:
-            info = await self._runtime.thread(thread, principal=who)
-            while info.moved_to:
-                info = await self._runtime.thread(info.moved_to, principal=who)
-        except HandrailError as error:
-            if error.code != "NOT_FOUND":
-                raise
+        who = self.caller.principal
+        info = await if_found(self._runtime.thread(thread, principal=who))
+        while info and info.moved_to and (later := await if_found(self._runtime.thread(info.moved_to, principal=who))):
+            info = later
         return info
 
     async def _check_thread(self, thread: str, goes_to_holder: bool, may_create: bool) -> None:

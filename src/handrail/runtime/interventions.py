@@ -11,7 +11,7 @@ from handrail.engine import ids
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
-from handrail.journal.values import Wait, WaitKind
+from handrail.journal.values import UNDER_WAY, Wait, WaitKind
 from handrail.runtime.reading import Reading
 from handrail.runtime.scheduler import POLL_SECONDS, Scheduler, Unbegun, expired
 from handrail.runtime.ticket import Ticket
@@ -84,7 +84,7 @@ class Interventions:
             if record.status == "queued":
                 with suppress(Stale):
                     await self._scheduler.dismiss(record, "cancelled", Unbegun())
-            elif record.status not in ("running", "waiting"):
+            elif record.status not in UNDER_WAY:
                 return await self._go_on(record, ticket)
             elif record.status == "running" and await self._driver.is_live(record):
                 if not asked:

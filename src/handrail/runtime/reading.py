@@ -10,13 +10,13 @@ from handrail.engine.writer import stored_rows
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.events import Event, Replay
+from handrail.journal.values import UNDER_WAY
 from handrail.runtime.driver import Driver
 from handrail.runtime.relay import Place, Relay, RelayedText
 from handrail.runtime.result import Result
 from handrail.runtime.scheduler import POLL_SECONDS, Unbegun
 from handrail.stores.protocol import Broadcaster, Row, RunRecord, Store, ThreadRecord
 
-_UNENDED = ("running", "waiting")
 _SLOWEST_POLL_SECONDS = 0.25
 _SLOWEST_WAITING_POLL_SECONDS = 2.0
 
@@ -92,7 +92,7 @@ class Reading:
         if reader.replay.run is None:
             await self.run_record(run)
             raise e.damaged(record.origin, record.seq)
-        if reader.status in _UNENDED and record.status not in _UNENDED:
+        if reader.status in UNDER_WAY and record.status not in UNDER_WAY:
             await self.run_record(run)
             raise e.damaged(reader.replay.thread, reader.seq)  # It ended, so the row that says so is lost.
         result = Result.of(reader.replay.run, self._driver.deployment.graph)

@@ -14,7 +14,7 @@ from handrail.engine.writer import Writer
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
-from handrail.journal.values import Failure, Status
+from handrail.journal.values import UNDER_WAY, Failure, Status
 from handrail.runtime.driver import Driver
 from handrail.runtime.locks import Locks
 from handrail.runtime.ticket import Ticket
@@ -211,11 +211,7 @@ class Scheduler:
         record = await self.store.run(thread.run.id)
         if record and record.status == "running" and await self.driver.is_live(record):
             return "busy"
-        if (
-            record
-            and record.status not in ("running", "waiting")
-            and await self.store.head(thread.journal) == thread.head
-        ):
+        if record and record.status not in UNDER_WAY and await self.store.head(thread.journal) == thread.head:
             raise e.damaged(thread.id, thread.head)  # It ended, so the row that says so is lost.
         await self.resume(thread, expired(thread), None)
         return "more"

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from handrail.definitions.graph import Edge, Graph
-from handrail.errors import HandrailError
+from handrail.errors import if_found
 from handrail.host.console.diagram import draw
 from handrail.host.console.rendering import address
 from handrail.host.console.story import Story, previews, read_story
@@ -26,12 +26,8 @@ async def threads(visit: SignedIn, q: str = "", after: str | None = None) -> Res
     if not access.caller.is_staff:
         return go_to("chat")
     found = await access.threads(subject=q or None, after=after, limit=THREADS_PER_PAGE + 1)
-    if q and not found and after is None:
-        try:
-            return go_to(address("thread", id=(await access.thread(q)).id))
-        except HandrailError as error:
-            if error.code != "NOT_FOUND":
-                raise
+    if q and not found and after is None and (named := await if_found(access.thread(q))):
+        return go_to(address("thread", id=named.id))
     shown, more = found[:THREADS_PER_PAGE], found[THREADS_PER_PAGE:]
     stories = await previews(access, shown)
     return await visit.page("threads", stories=stories, q=q, after=after, older=shown[-1].id if more else None)

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from handrail.errors import HandrailError
+from handrail.errors import HandrailError, if_found
 from handrail.host.access import Access
 from handrail.host.disclosure import public_messages
 from handrail.journal.events import AuditRecord, Event
@@ -154,13 +154,9 @@ async def previews(access: Access, threads: list[ThreadInfo]) -> list[Story]:
 
 async def _with_moves(access: Access, thread: ThreadInfo) -> list[ThreadInfo]:
     threads = [thread]
-    while moved_to := threads[-1].moved_to:
-        try:
-            threads.append(await access.thread(moved_to))
-        except HandrailError as error:
-            if error.code != "NOT_FOUND":
-                raise
-            break  # It has been deleted, and what came before it can still be read.
+    # A later thread may have been deleted, and what came before it can still be read.
+    while (moved_to := threads[-1].moved_to) and (later := await if_found(access.thread(moved_to))):
+        threads.append(later)
     return threads
 
 
