@@ -28,6 +28,7 @@ _ESCAPES = (
     (re.compile("&lt;"), 3),
     (re.compile("%[0-9a-fA-F]{2}(?:%[0-9a-fA-F]{2})*+"), 3),
 )
+_ANY_ESCAPE = re.compile("|".join(kind.pattern for kind, _ in _ESCAPES))
 _SINGLE_ESCAPES = {"&lt;": "<"} | {f"\\{a}": b for a, b in zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True)}
 _TEXT_TYPE = re.compile(r"text/|application/(?:.*\+)?(?:json|xml|yaml)\b")
 
@@ -103,11 +104,9 @@ class _Redactor:
         return value if hidden == written else hidden
 
     def _plain(self, text: str, after_values: bool = False) -> str:
-        for pattern in self._patterns:
-            # Large JSON comes here once for each key and value, and nearly all of them are clean.
-            if pattern.search(text) or "\\" in text or "%" in text or "&lt;" in text:
-                text = self._without_matches(text, after_values)
-                break
+        # Large JSON comes here once for each key and value, and nearly all of them are clean.
+        if self._patterns and (_ANY_ESCAPE.search(text) or any(pattern.search(text) for pattern in self._patterns)):
+            text = self._without_matches(text, after_values)
         return redact_credentials(text) if self._credentials else text
 
     def _without_matches(self, text: str, after_values: bool) -> str:
