@@ -2,10 +2,8 @@
 
 import argparse
 import re
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
-from benchmarks.report import ROOT, table_of
+from benchmarks.report import ROOT, in_a_new_process, table_of
 
 PAGE = ROOT / "docs/benchmarks.md"
 NAMES = ("compare", "scale", "wire", "postgres", "host", "console", "waiting", "contracts", "audit", "tracing", "wide")
@@ -19,8 +17,7 @@ def main():
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"there is no benchmark {min(unknown)}")
     for name in arguments.names or NAMES:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            table = process.submit(table_of, name, arguments.write).result()
+        table = in_a_new_process(table_of, name, arguments.write)
         print(f"## {name}\n\n{table}\n", flush=True)
         if arguments.write:
             before, after = re.split(rf"(?s)(?<=<!-- {name} -->).*?(?=<!-- end -->)", PAGE.read_text(), maxsplit=1)

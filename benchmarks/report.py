@@ -1,6 +1,8 @@
 """Rows of (what, measured, target, met), and how they are shown."""
 
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -25,6 +27,11 @@ def table(header, rows):
 def verdicts(rows):
     words = {True: "yes", False: "**no**", None: ""}
     return table(["What", "Measured", "Target", "Met"], [(*row[:3], words[row[3]]) for row in rows])
+
+
+def in_a_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def table_of(name, write):

@@ -2,10 +2,8 @@
 
 import asyncio
 import gc
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -15,7 +13,7 @@ from statistics import median
 from benchmarks.peers.ours import open_peer
 from benchmarks.peers.process import disk_bytes
 from benchmarks.peers.workload import checked, status_kib, timed
-from benchmarks.report import figure, spread, verdicts
+from benchmarks.report import figure, in_a_new_process, spread, verdicts
 
 YOUNG, OLD = 200, 2000
 TIMED_TURNS, NEW_PROCESSES = 100, 5
@@ -25,11 +23,6 @@ HISTORIES = {
     "history fitted to a window of 128,000 tokens": {"context_window": 128_000},
     "default limits and no known window, so nothing is dropped": None,
 }
-
-
-def in_a_new_process(work, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(run, work, *arguments).result()
 
 
 def run(work, *arguments):
@@ -82,7 +75,7 @@ def ageing(root, history, settings):
     for copy in copies:
         run(age, copy, settings, lead_in)
     warm = run(warm_turns, folders, settings)
-    cold = [[in_a_new_process(first_turn, copy, settings) for copy in copies] for _ in range(NEW_PROCESSES)]
+    cold = [[in_a_new_process(run, first_turn, copy, settings) for copy in copies] for _ in range(NEW_PROCESSES)]
     stored = f"{figure(late)} near turn {OLD:,}; {figure(early)} before turn {YOUNG}"
     is_level = max(early, late) <= min(3000, 1.1 * min(early, late))
     fitted = settings is not None
@@ -111,7 +104,7 @@ async def megabytes_by_round(folder):
 
 
 def memory_row(root):
-    found = in_a_new_process(megabytes_by_round, tempfile.mkdtemp(dir=root))
+    found = in_a_new_process(run, megabytes_by_round, tempfile.mkdtemp(dir=root))
     half, whole = found[TURNS_EACH // 2 - 1], found[-1]
     what = f"Resident memory over {THREADS * TURNS_EACH:,} turns on {THREADS:,} threads, MB"
     measured = f"{figure(found[0])} after a tenth, {figure(half)} after half, {figure(whole)} at the end"

@@ -11,7 +11,6 @@ import sys
 import time
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 from urllib.request import urlopen
@@ -21,7 +20,7 @@ import agents
 from openai import AsyncOpenAI
 
 from benchmarks.peers import openai_agents as sdk
-from benchmarks.report import spread, verdicts
+from benchmarks.report import ROOT, spread, verdicts
 from handrail import Agent, Runtime, tool
 from handrail.models import OpenAICompatible
 
@@ -84,7 +83,7 @@ async def checked(turn, text=c.USER):
 @contextmanager
 def model_server():
     command = [sys.executable, "-m", "benchmarks.wire_server"]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = process.stdout.readline().strip()
             assert url, "the model server did not start"

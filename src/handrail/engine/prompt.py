@@ -93,7 +93,7 @@ def _packet_fields(contract: Contract, receiver_tools: Sequence[str]) -> dict[st
         "acceptance": _list_of(list(contract.accept or ()), "What must be true when it is done.") | {"minItems": 1},
     }
     if contract.checks:
-        # Without the example, a small model makes a reference up, and repeats it when told to mend it.
+        # The example makes a small model less likely to make a reference up.
         required = [{"kind": "check", "reference": check.name} for check in contract.checks]
         fields["evidence"]["examples"] = [required]
     if contract.allowed_tools is not None or not receiver_tools:

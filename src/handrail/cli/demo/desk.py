@@ -11,32 +11,36 @@ TRIAGE = "You are the front desk of an online shop. Route each request. Question
 ORDERS = "The customer's orders: 1001 desk lamp, 1002 headphones, 1003 coffee grinder."
 BILLING = f"You handle billing for an online shop. Answer in one or two sentences. {ORDERS}"
 SHIPPING = f"You handle deliveries for an online shop. Answer in one or two sentences. {ORDERS}"
-# It ends each tool's result. Without it, a small model calls the same tool again and again.
 ANSWER_NOW = "No more function calls are needed. Now answer in plain English: what do you tell the customer?"
+
+
+def _to_answer_from(result: str) -> str:
+    """Without this ending, a small model calls the same tool again and again."""
+    return f"{result}\n\n{ANSWER_NOW}"
 
 
 @tool(effect="read")
 def get_charges(ctx: Context, order_id: int | None = None) -> str:
     """Get how much the customer paid for an order, and how often it was charged."""
-    return f"{json.dumps(ctx.deps.charges(order_id))}\n\n{ANSWER_NOW}"
+    return _to_answer_from(json.dumps(ctx.deps.charges(order_id)))
 
 
 @tool(effect="read")
 def track_order(ctx: Context, order_id: int | None = None) -> str:
     """Get the delivery status of an order."""
-    return f"{json.dumps(ctx.deps.deliveries(order_id))}\n\n{ANSWER_NOW}"
+    return _to_answer_from(json.dumps(ctx.deps.deliveries(order_id)))
 
 
 def find_refund(ctx: Context, arguments: dict[str, Any]) -> Any:
     """After a crash inside `refund`, the shop's own table says whether the money went out."""
     receipt = ctx.deps.receipt(ctx.idempotency_key)
-    return f"{receipt}\n\n{ANSWER_NOW}" if receipt else False
+    return _to_answer_from(receipt) if receipt else False
 
 
 @tool(effect="write", approval=True, reconcile=find_refund)
 def refund(ctx: Context, order_id: int) -> str:
     """Send money back. Only for a customer who asks for a refund or was charged twice."""
-    return f"{ctx.deps.refund(order_id, ctx.idempotency_key)}\n\n{ANSWER_NOW}"
+    return _to_answer_from(ctx.deps.refund(order_id, ctx.idempotency_key))
 
 
 def build_desk(shop: Shop, model: Any = None, settings: dict[str, Any] | None = None) -> Runtime:
