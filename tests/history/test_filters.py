@@ -125,6 +125,26 @@ async def test_an_entry_agent_with_no_edge_to_it_sees_only_messages_and_final_re
     assert chain.seen("d") == "ask1 reply1 ask2 reply2 ask3 reply3 ask4"
 
 
+async def test_an_entry_agent_is_not_shown_what_an_edge_hides_from_it_because_another_agent_held_the_thread():
+    model = Script()
+    vendor, billing = Agent("vendor", model=model), Agent("billing", model=model)
+    triage = Agent("triage", model=model, handoffs=[billing, Handoff(vendor, history=redact(r"ACCT-\d+"))])
+    model.steps += [handoff_to(billing), say("ACCT-991 is open again.")]
+    async with Runtime([triage, vendor], store=":memory:") as runtime:
+        await runtime.run(triage, "ACCT-991 is locked.", thread="t")
+        await runtime.run(vendor, "Where is my parcel?", thread="t")
+        folded_afresh = await runtime.messages("t", as_seen_by=vendor)
+    assert [each.content for each in folded_afresh[:2]] == ["[redacted] is locked.", "[redacted] is open again."]
+    assert_never_sent(model, "ACCT-991", agent=vendor)
+
+
+async def test_a_filter_that_fails_as_an_entry_agent_takes_over_lets_nothing_cross_and_lifts_no_redaction():
+    async with Chain(back=[lambda ctx, exchanges: 1 / 0, redact("reply4")]) as chain:
+        await chain.two_turns_and_a_handoff(say("reply3"))
+        await chain.turn("ask4 reply4", start="a")
+    assert chain.seen("a") == f"{EVERYTHING} ask4"
+
+
 @pytest.mark.parametrize(
     ("onward", "crossed"),
     [

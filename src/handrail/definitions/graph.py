@@ -7,7 +7,7 @@ from typing import Any
 
 from handrail.definitions.agent import Agent, Child, Handoff, Person
 from handrail.definitions.checks import MAX_TOOL_NAME, check_type, listed
-from handrail.definitions.filters import Filter
+from handrail.definitions.filters import Filter, Redact
 from handrail.definitions.model import model_name
 from handrail.definitions.policy import Ceiling
 from handrail.definitions.shape import Shape
@@ -42,6 +42,10 @@ class Edge:
     def tool_name(self) -> str:
         has_own_tool = self.target.input or self.handoff.contract
         return f"{HANDOFF_TOOL}.{self.target.name}" if has_own_tool else HANDOFF_TOOL
+
+    @property
+    def redactions(self) -> tuple[Redact, ...]:
+        return tuple(each for each in self.filters if isinstance(each, Redact))
 
     def __str__(self) -> str:
         return f"handoff {self.source} -> {self.target.name}"
@@ -97,6 +101,11 @@ class Graph:
                 self._check_edge(edge, must_list_grants=entry_grants is not None)
             for child in node.children:
                 self._check_grants_for(f"child {child.name} of {node.name}", child.grants, self.nodes[child.name])
+
+    def redactions_for(self, agent: str) -> tuple[Redact, ...]:
+        """All that any edge hides from an agent."""
+        edges = (node.edges[agent] for node in self.nodes.values() if agent in node.edges)
+        return tuple(dict.fromkeys(each for edge in edges for each in edge.redactions))
 
     def reachable(self, names: Iterable[str]) -> dict[str, int]:
         """Every agent that these reach by edges and children, themselves included, with its distance."""

@@ -6,13 +6,12 @@ from typing import Any
 
 from msgspec import json
 
-from handrail.definitions.filters import LastTurns
 from handrail.definitions.graph import Node
 from handrail.definitions.shape import Misfit, json_text
 from handrail.engine.execution import Execution, Fatal, Objection
 from handrail.engine.filtering import plan_crossing
 from handrail.errors import HandrailError
-from handrail.history.crossing import Crossing
+from handrail.history.crossing import NOTHING, Crossing
 from handrail.history.redaction import merged, redacted_text
 from handrail.journal import entries as e
 from handrail.journal.run import Lane
@@ -73,7 +72,7 @@ async def _guard_input(x: Execution, node: Node, text: str, typed: bool) -> str 
 async def _guard_entry(x: Execution, node: Node) -> e.Entered:
     started, thread = x.run.started, x.thread
     assert started is not None
-    replaced = crossing = None
+    replaced = None
     if node.agent.input_guards and started.text is not None:
         try:
             text = await _guard_input(x, node, started.text, started.typed)
@@ -82,12 +81,13 @@ async def _guard_entry(x: Execution, node: Node) -> e.Entered:
         replaced = None if text is None else {started.turn * TURN_SPAN + 2: text}
     holder = x.deployment.graph.nodes.get(thread.holder or "") if started.new_stack else None
     if holder and (edge := holder.edges.get(node.name)):
-        view = thread.conversation.views.get(node.name)
         try:
-            crossing = await plan_crossing(x, edge, [], view.left_at + 1 if view else 0)
+            crossing = await plan_crossing(x, edge, [], thread.conversation.unseen_from(node.name))
         except Objection:
-            crossing = Crossing((LastTurns(0),))
-    return e.Entered(replaced=replaced, crossing=crossing)
+            crossing = Crossing((*NOTHING, *edge.redactions))
+        return e.Entered(replaced=replaced, crossing=crossing)
+    takes_over = started.new_stack and thread.holder is not None
+    return e.Entered(replaced=replaced, redactions=x.deployment.graph.redactions_for(node.name) if takes_over else ())
 
 
 async def _guard_target(x: Execution, arrival: e.Transferred, node: Node) -> e.Entered:

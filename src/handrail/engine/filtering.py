@@ -30,9 +30,9 @@ async def plan_crossing(x: Execution, edge: Edge, closing: list[Message], start:
             view, so_far = x.thread.conversation.views[edge.source], Crossing(tuple(steps), media=True)
             given = so_far.apply(view.since(start) + closing, start, x.thread.facts.turn, 0)
             returned = await x.consult("a history filter", each, x.context(edge.source), exchanges_of(given))
-            declared = tuple(step for step in edge.filters if isinstance(step, Redact))
+            hidden = merged(view.redactions, edge.redactions)
             try:
-                steps.append(selection(given, returned, merged(view.redactions, declared), x.run.progress.position))
+                steps.append(selection(given, returned, hidden, x.run.progress.position))
             except ValueError as error:
                 raise Objection(str(error)) from None
     return Crossing(tuple(steps), "reference" in edge.filters, edge.handoff.media)

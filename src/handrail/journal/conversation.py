@@ -45,6 +45,10 @@ class Conversation:
         if public:
             self.views[PUBLIC].extend(messages, size)
 
+    def unseen_from(self, agent: str) -> int:
+        """The position from which an agent has been shown nothing."""
+        return self.views[agent].left_at + 1 if agent in self.views else 0
+
     def cross_back(self, agent: str, source: str, crossing: Crossing, turn: int, latest: int) -> None:
         """Gives an agent its own view again, with what crosses of all that was said since it left."""
         view = (self.views.get(agent) or View()).hiding(crossing.redactions)

@@ -11,6 +11,7 @@ from handrail.contracts.packet import Packet
 from handrail.definitions.policy import Budget, Ceiling, Principal
 from handrail.errors import HandrailError, Reason
 from handrail.history.crossing import Crossing
+from handrail.history.redaction import Redactions
 from handrail.journal.values import Audit, CheckResult, Facts, Failure, Progress, Proposal, SavedView, Verdict, Wait
 from handrail.messages import Media, Message, ToolCall
 
@@ -45,13 +46,15 @@ class Started(_Entry, frozen=True):
 class Entered(_Entry, frozen=True):
     """An agent's input guards passed, so it holds the conversation. They may have replaced what it is shown.
 
-    `crossing` is set for an entry agent that sees others' turns through the last holder's edge to it.
+    An entry agent that takes a thread over sees others' turns through the last holder's edge to it, as `crossing`.
+    With no such edge it sees only what was said in public, under `redactions`.
     """
 
     lane: str = ""
     replaced: dict[int, str] | None = None
     brief: str | None = None
     crossing: Crossing | None = None
+    redactions: Redactions = ()
 
 
 class Imported(_Entry, frozen=True):

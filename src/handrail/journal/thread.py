@@ -138,9 +138,9 @@ class Thread:
         elif run.arrival:
             self._hand_over(run.arrival, entry)
         elif run.started and run.started.new_stack:
-            self._start_stack(run.agent, entry.crossing)
+            self._start_stack(run.agent, entry)
 
-    def _start_stack(self, agent: str, crossing: Crossing | None) -> None:
+    def _start_stack(self, agent: str, entry: e.Entered) -> None:
         views, holder = self.conversation.views, self.holder
         if holder is None:
             views[agent] = View()
@@ -148,8 +148,8 @@ class Thread:
             views[holder].left_at = self._run.progress.position
             if agent in views:
                 views[agent] = views[agent].detached()
-            source = PUBLIC if crossing is None else holder
-            self.conversation.cross_back(agent, source, self.effective(crossing or Crossing()), self.facts.turn, 0)
+            source, crossing = (holder, entry.crossing) if entry.crossing else (PUBLIC, Crossing(entry.redactions))
+            self.conversation.cross_back(agent, source, self.effective(crossing), self.facts.turn, 0)
         self.facts.stack = [Frame(Standing(agent))]
 
     def _hand_over(self, transfer: e.Transferred, entry: e.Entered) -> None:
