@@ -1,6 +1,6 @@
 import pytest
 
-from handrail import Agent, Contract, Handoff, HandrailError, Runtime, tool
+from handrail import Agent, Ceiling, Contract, Handoff, HandrailError, Runtime, tool
 from handrail.history import redact
 from handrail.testing import FunctionModel, ScriptedModel, handoff_to, say
 
@@ -45,11 +45,11 @@ RESPONSES = [
 ]
 
 
-def desk(store=":memory:", model=None, **edge):
+def desk(store=":memory:", model=None, ceiling=None, **edge):
     model = model or FunctionModel(lambda request: say("Hello."))
     billing = Agent("billing", model=model, tools=[lookup, refund])
     triage = Agent("triage", model=model, tools=[lookup], handoffs=[Handoff(billing, **edge)])
-    return Runtime([triage], store=store), model
+    return Runtime([triage], store=store, ceiling=ceiling), model
 
 
 @pytest.mark.parametrize("items", [CHAT, RESPONSES], ids=["chat", "responses"])
@@ -121,7 +121,7 @@ async def test_a_call_without_a_result_is_given_one():
     ("items", "holder", "code", "said"),
     [
         (CHAT, "billing", "PERMISSION_DENIED", "entry agent"),
-        (CHAT, ["triage", "sales"], "PERMISSION_DENIED", "no edge to sales"),
+        (CHAT, ["triage", "sales"], "PERMISSION_DENIED", "triage -> sales: triage has no edge"),
         ([CHAT[1], CHAT[3]], "triage", "INVALID_INPUT", r"messages\[1\]: this result answers no call"),
         ([{"role": "wizard", "content": "x"}], "triage", "INVALID_INPUT", "wizard"),
         ([{"content": "x"}], "triage", "INVALID_INPUT", '"role" is missing'),
@@ -142,6 +142,24 @@ async def test_a_bad_import_names_its_cause_and_stores_nothing(items, holder, co
     async with runtime:
         with pytest.raises(HandrailError, match=f"{code}.*{said}"):
             await runtime.import_thread(items, holder=holder, principal="ada")
+        assert await runtime.threads() == []
+
+
+@pytest.mark.parametrize(
+    ("terms", "said"),
+    [
+        ({"contract": Contract()}, "PERMISSION_DENIED.*needs a packet; import to triage"),
+        ({"approval": True}, "PERMISSION_DENIED.*needs an approval"),
+        ({"ceiling": Ceiling(ask=["agent:billing"])}, "PERMISSION_DENIED.*needs an approval"),
+        ({"when": lambda ctx, given: False}, "PERMISSION_DENIED.*needs its `when`"),
+        ({"ceiling": Ceiling(deny=["agent:billing"])}, 'PERMISSION_DENIED.*not granted "agent:billing"'),
+        ({"history": lambda ctx, exchanges: None}, "HANDOFF_REJECTED.*triage -> billing: a history filter"),
+    ],
+)
+async def test_an_imports_path_is_no_way_round_the_gate(terms, said):
+    async with desk(**terms)[0] as runtime:
+        with pytest.raises(HandrailError, match=said):
+            await runtime.import_thread(CHAT, holder=["triage", "billing"], principal="ada")
         assert await runtime.threads() == []
 
 

@@ -1,4 +1,4 @@
-"""The transfer gate. Every handoff passes through `transfer`, whoever asked for it and however the run is driven."""
+"""The transfer gate. Every handoff passes through it, whoever asked for it and however the run is driven."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ from handrail.history.redaction import merged, redacted, redacted_text
 from handrail.history.view import View
 from handrail.journal import entries as e
 from handrail.journal.run import CODE_CALL, Call, Lane
+from handrail.journal.thread import Thread
 from handrail.journal.values import Audit, Proposal
 from handrail.messages import Message, text_bytes
 
@@ -62,24 +63,45 @@ async def transfer(x: Execution, lane: Lane, asks: list[Call]) -> None:
         await _check_conditions(x, case, edge)
         account.check_transfer(x, edge.target.name, needs_a_step=not edge.target.is_person)
         entry = await _plan(x, lane, case, edge)
-        if edge.handoff.approval or case.needs_review or call.answers or source.authority.bounds.ask:
-            await _check_approval(x, case, edge)
+        await _check_approval(x, case, edge)
         return await _admit(x, lane, case, edge, entry)
     except Rejection as rejection:
         return reject(x, lane, asks, case.audit(), rejection)
 
 
+async def retrace(x: Execution, target: str) -> e.Transferred:
+    """Admits a transfer that an imported conversation claims to have made. Raises `Rejection`.
+
+    Nobody saw it happen, so it can take only an edge that has nothing to ask.
+    """
+    source = x.offer(x.run.holder)
+    edge = _granted_edge(x, source, target)
+    handoff = edge.handoff
+    if handoff.contract or handoff.when or handoff.approval or source.authority.must_ask([edge.grant]):
+        needs = "a packet" if handoff.contract else "its `when` to agree" if handoff.when else "an approval"
+        raise Rejection("unauthorized", [f"it needs {needs}; import to {edge.source}, then transfer"])
+    crossing = await _crossing(x, edge, [], _own_view(x.thread, target)[1])
+    after = x.offer_for(x.thread.standing_after(target, None)).grants
+    return e.Transferred(Audit(target, describe_filters(edge), None, source.grants, after), None, "", crossing)
+
+
+def _granted_edge(x: Execution, source: Offer, target: str) -> Edge:
+    name, edge = source.node.name, source.node.edges.get(target)
+    if edge is None or (edge.back_only and not x.thread.frame_of(target)):
+        raise Rejection("unauthorized", [f"{name} has no edge to that agent"], counted=False)
+    if edge.grant not in source.authority.grants:
+        raise Rejection("unauthorized", [f'{name} is not granted "{edge.grant}"'])
+    return edge
+
+
 def _check_edge(x: Execution, lane: Lane, case: _Case, asks: int) -> Edge:
-    edge, call = case.edge, case.call
+    call = case.call
     if (answer := call.answer("escalation")) and answer.verdict != "approved":
         earlier = x.run.rejections[lane.agent][-1]
         raise Rejection(earlier.reason, [*earlier.problems, waits.refusal(answer)], policy="stop")
     if asks > 1:
         raise Rejection("invalid", ["two handoffs were asked for at once; choose one"])
-    if edge is None or (edge.back_only and not x.thread.frame_of(edge.target.name)):
-        raise Rejection("unauthorized", [f"{lane.agent} has no edge to that agent"], counted=False)
-    if edge.grant not in case.source.authority.grants:
-        raise Rejection("unauthorized", [f'{lane.agent} is not granted "{edge.grant}"'])
+    edge = _granted_edge(x, case.source, case.proposal.target)
     if len(lane.calls) > 1 and call.proposal is None and not edge.handoff.new_thread:
         raise Rejection("invalid", ["a handoff must be the only call in its response; none of the calls ran"])
     return edge
@@ -124,41 +146,50 @@ async def _plan(x: Execution, lane: Lane, case: _Case, edge: Edge) -> e.Transfer
     """Works out what would cross, and checks that the target's whole first request would fit."""
     thread, run, target = x.thread, x.run, edge.target.name
     call_id = None if case.call.call.id == CODE_CALL else case.call.call.id
-    told, view = prompt.acknowledgement(target), thread.view_of(lane)
-    closing = run.exchange(lane, run.acknowledgement(call_id, told))
-    if view.redactions:
-        closing = [redacted(message, view.redactions) for message in closing]
-    own = thread.conversation.views[target] if thread.frame_of(target) else None
-    try:
-        crossing = await plan_crossing(x, edge, closing, own.left_at + 1 if own else 0)
-    except Objection as objection:
-        raise Rejection("invalid", [str(objection)]) from None
-    size, last = _preview(x, lane, closing, crossing, own.left_at + 1 if own else 0)
-    brief = case.brief and redacted_text(case.brief, merged(view.redactions, crossing.redactions))
-    notes = []
-    if not (last and (last.role == "tool" if own else last.role != "assistant")) and (own or not brief):
-        notes.append(prompt.announcement(edge.source, target))
+    told, hidden = prompt.acknowledgement(target), thread.view_of(lane).redactions
+    closing = [redacted(message, hidden) for message in run.exchange(lane, run.acknowledgement(call_id, told))]
+    own, start = _own_view(thread, target)
+    crossing = await _crossing(x, edge, closing, start)
+    crossed = _preview(thread, lane, closing, crossing, start)
+    brief = case.brief and redacted_text(case.brief, merged(hidden, crossing.redactions))
+    notes = [prompt.announcement(edge.source, target)] if _needs_telling(crossed, own is not None, brief) else []
     if own and (checks := case.checked.results if case.checked else thread.facts.stack[-1].checks):
         notes.append(stage.summary(checks))
     offer = x.offer_for(thread.standing_after(target, case.packet), edge.source if case.packet else None)
-    size += offer.size + (own.size if own else 0) + text_bytes("".join([*notes, brief or ""]))
-    account.check_size(x, target, size)
+    history = crossed.size + (own.size if own else 0)
+    account.check_size(x, target, offer.size + history + text_bytes("".join([*notes, brief or ""])))
     to_thread = new_id("thread_") if edge.handoff.new_thread else None
     return e.Transferred(case.audit(offer.grants), call_id, told, crossing, brief, tuple(notes), case.packet, to_thread)
 
 
-def _preview(
-    x: Execution, lane: Lane, closing: list[Message], crossing: Crossing, start: int
-) -> tuple[int, Message | None]:
-    """The size of what would cross, and its last message."""
-    thread, facts = x.thread, x.thread.facts
+def _own_view(thread: Thread, target: str) -> tuple[View | None, int]:
+    """The view that a hand-back returns its target to, and the position from which the rest is new to it."""
+    if thread.frame_of(target) is None:
+        return None, 0
+    return thread.conversation.views[target], thread.conversation.unseen_from(target)
+
+
+async def _crossing(x: Execution, edge: Edge, closing: list[Message], start: int) -> Crossing:
+    try:
+        return await plan_crossing(x, edge, closing, start)
+    except Objection as objection:
+        raise Rejection("invalid", [str(objection)]) from None
+
+
+def _preview(thread: Thread, lane: Lane, closing: list[Message], crossing: Crossing, start: int) -> View:
+    facts = thread.facts
     source = thread.view_of(lane).fork(_EVERYTHING, facts.turn, facts.latest)
     source.extend(closing)
     crossed = source.fork(thread.effective(crossing), facts.turn, facts.latest)
-    if start:
-        crossed = View(crossed.since(start))
-    transcript = crossed.transcript
-    return crossed.size, transcript[-1] if crossed.size else None
+    return View(crossed.since(start)) if start else crossed
+
+
+def _needs_telling(crossed: View, hands_back: bool, brief: str | None) -> bool:
+    """Whether the target's request would not show that it is the one to act."""
+    last = crossed.transcript[-1].role if crossed.size else None
+    if hands_back:
+        return last != "tool"  # Its own view ends with its handing the conversation away.
+    return not brief and last in (None, "assistant")
 
 
 async def _check_approval(x: Execution, case: _Case, edge: Edge) -> None:

@@ -8,7 +8,7 @@ from handrail.engine.execution import Execution, Fatal
 from handrail.engine.proposals import read_call
 from handrail.errors import Reason
 from handrail.journal import entries as e
-from handrail.journal.run import CODE_CALL, Call, Lane
+from handrail.journal.run import CODE_CALL, SKIPPED, Call, Lane
 from handrail.journal.values import Audit
 
 MAX_REPAIRS = 2
@@ -43,7 +43,7 @@ def answer_unknown_target(x: Execution, lane: Lane, source: Offer, asking: Call)
     targets = ", ".join(name for name, edge in source.node.edges.items() if edge.grant in source.authority.grants)
     unknown = f"Not handed off: that is not an agent you can hand to. Your targets: {targets or 'none'}."
     for call in lane.calls:
-        told = unknown if call is asking else "Not run: no other call runs in a response that hands off."
+        told = unknown if call is asking else SKIPPED
         x.add(e.Finished(call.call.id, told, True))
 
 

@@ -12,7 +12,7 @@ from handrail.messages import TURN_SPAN, Message, ToolCall
 # A transfer that code asked for has no model's call behind it, so it is given this one.
 CODE_CALL = "transfer"
 
-_SKIPPED = "Not run: no other call runs in a response that hands off."
+SKIPPED = "Not run: no other call runs in a response that hands off."
 _ABANDONED = "Not completed: the run ended first."
 _UNKNOWN = "Interrupted: whether this took effect is unknown. A person will check. Do not repeat it."
 
@@ -129,7 +129,7 @@ class Run:
         fold = _FOLDS.get(type(entry))
         return fold(self, entry) if fold else None
 
-    def exchange(self, lane: Lane, told: dict[str, e.Finished], otherwise: str = _SKIPPED) -> list[Message]:
+    def exchange(self, lane: Lane, told: dict[str, e.Finished], otherwise: str = SKIPPED) -> list[Message]:
         """The lane's response with a result for each call, as it would stand if it were closed now."""
         reply, at = lane.reply, self.progress.position + 1
         if reply is None or not reply.calls:
@@ -168,7 +168,7 @@ class Run:
     def _ask_by_code(self, proposal: Proposal) -> None:
         self.code_call = self.calls[CODE_CALL] = Call(ToolCall("handoff", id=CODE_CALL), self.holder, proposal=proposal)
 
-    def _close(self, lane: Lane, told: dict[str, e.Finished], otherwise: str = _SKIPPED) -> Said:
+    def _close(self, lane: Lane, told: dict[str, e.Finished], otherwise: str = SKIPPED) -> Said:
         messages = self.exchange(lane, told, otherwise)
         for each in lane.calls:
             self._forget(each)

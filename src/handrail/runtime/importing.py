@@ -1,21 +1,18 @@
 """Taking over a conversation: a run that calls no model, and leaves a holder who came by the declared edges."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
-from handrail.definitions.graph import Edge
 from handrail.definitions.policy import Principal
-from handrail.engine.deployment import Deployment
-from handrail.engine.execution import Execution, Objection
+from handrail.engine import gate
+from handrail.engine.execution import Execution
 from handrail.engine.feed import Feed
-from handrail.engine.filtering import describe_filters, plan_crossing
 from handrail.engine.ids import new_id
+from handrail.engine.rejection import Rejection
 from handrail.engine.writer import Writer
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
-from handrail.journal.values import Audit
 from handrail.runtime.scheduler import Scheduler
 from handrail.runtime.transcripts import read_transcript
 from handrail.stores.memory import MemoryStore
@@ -24,7 +21,9 @@ from handrail.stores.protocol import Commit, Stale
 
 async def import_thread(scheduler: Scheduler, items: Any, path: Sequence[str], who: Principal, thread_id: str) -> None:
     deployment = scheduler.driver.deployment
-    edges = _edges(deployment, path)
+    if not path or path[0] not in deployment.graph.entries:
+        names = ", ".join(deployment.graph.entries)
+        raise HandrailError("PERMISSION_DENIED", f"holder must be an entry agent ({names}), or a path from one")
     messages = read_transcript(items, path[0], deployment.graph.nodes)
     entries: list[e.Entry] = [
         e.Started(new_id("run_"), messages[-1].turn, path[0], deployment.fingerprint, principal=who, new_stack=True),
@@ -37,8 +36,8 @@ async def import_thread(scheduler: Scheduler, items: Any, path: Sequence[str], w
         rehearsal.add(entry)
     x = Execution(deployment, rehearsal, Feed("", 0, False))
     x.deps = None if deployment.makes_deps else deployment.deps
-    for edge in edges:
-        for entry in (await _transfer(x, edge), e.Entered()):
+    for target in path[1:]:
+        for entry in (await _retraced(x, target), e.Entered()):
             rehearsal.add(entry)
             entries.append(entry)
     try:
@@ -47,30 +46,11 @@ async def import_thread(scheduler: Scheduler, items: Any, path: Sequence[str], w
         raise HandrailError("CONFLICT", f"thread {thread_id} exists already; import under another id") from None
 
 
-def _edges(deployment: Deployment, path: Sequence[str]) -> list[Edge]:
-    graph = deployment.graph
-    if not path or path[0] not in graph.entries:
-        entries = ", ".join(graph.entries)
-        raise HandrailError("PERMISSION_DENIED", f"holder must be an entry agent ({entries}), or a path from one")
-    edges = []
-    for source, target in pairwise(path):
-        edge = graph.nodes[source].edges.get(target)
-        if edge is None or edge.back_only:
-            raise HandrailError("PERMISSION_DENIED", f"{source} has no edge to {target:.200}")
-        if edge.handoff.contract:
-            raise HandrailError("PERMISSION_DENIED", f"{edge} needs a packet; import to {source}, then transfer")
-        edges.append(edge)
-    return edges
-
-
-async def _transfer(x: Execution, edge: Edge) -> e.Transferred:
-    thread, target, source = x.thread, edge.target.name, x.offer(x.run.holder)
-    if edge.grant not in source.authority.grants:
-        raise HandrailError("PERMISSION_DENIED", f'{edge.source} is not granted "{edge.grant}"')
-    start = thread.conversation.views[target].left_at + 1 if thread.frame_of(target) else 0
+async def _retraced(x: Execution, target: str) -> e.Transferred:
     try:
-        crossing = await plan_crossing(x, edge, [], start)
-    except Objection as objection:
-        raise HandrailError("HANDOFF_REJECTED", f"{edge}: {objection}", "invalid") from None
-    after = x.offer_for(thread.standing_after(target, None)).grants
-    return e.Transferred(Audit(target, describe_filters(edge), None, source.grants, after), None, "", crossing)
+        return await gate.retrace(x, target)
+    except Rejection as rejection:
+        message = f"handoff {x.run.agent} -> {target:.200}: {'; '.join(rejection.problems)}"
+        if rejection.reason == "unauthorized":
+            raise HandrailError("PERMISSION_DENIED", message) from None
+        raise HandrailError("HANDOFF_REJECTED", message, rejection.reason) from None
