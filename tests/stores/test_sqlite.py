@@ -117,6 +117,13 @@ async def test_a_path_that_cannot_be_a_store_is_named(tmp_path, where, cause):
             await desk.ask(runtime)
 
 
+async def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with (desk := Desk()).runtime("~desk.db") as runtime:
+        await desk.ask(runtime)
+    assert (tmp_path / "~desk.db").is_file()
+
+
 async def test_a_store_that_was_cut_short_is_refused_untouched(tmp_path, path):
     async with (desk := Desk()).runtime(path) as runtime:
         await desk.ask(runtime)

@@ -1,8 +1,6 @@
 """`handrail store`: commands on a whole store, which need no application."""
 
 import asyncio
-from os.path import expanduser
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -29,6 +27,7 @@ def copy(
     with needs_extra("postgres", "copying a store"):
         from handrail.stores.copy import copy_store
         from handrail.stores.postgres import PostgresStore
+        from handrail.stores.sqlite import SQLiteStore
 
     store, bar = PostgresStore(target), Progress(console=Console(stderr=True))
 
@@ -42,7 +41,7 @@ def copy(
 
     async def run() -> dict[str, int]:
         try:
-            return await copy_store(Path(expanduser(source)), store, show)
+            return await copy_store(SQLiteStore(source).path, store, show)
         finally:
             if bar.tasks:
                 bar.stop()

@@ -62,7 +62,7 @@ def _held(source: Path) -> Iterator[sqlite3.Connection]:
         with closing(connect(source)) as db:
             db.execute("BEGIN IMMEDIATE")
             owners = db.execute("SELECT DISTINCT owner FROM runs WHERE status = 'running' AND owner IS NOT NULL")
-            if any(Presence(source.resolve()).is_alive(owner) for (owner,) in owners.fetchall()):
+            if any(Presence(source).is_alive(owner) for (owner,) in owners.fetchall()):
                 raise HandrailError("CONFLICT", f"a process is running a turn in {source}; stop it, then copy")
             yield db
     except sqlite3.Error as error:

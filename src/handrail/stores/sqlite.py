@@ -32,7 +32,7 @@ class SQLiteStore(SQLStore):
     needs_principal = has_workers = False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = Path(os.path.expanduser(path)).resolve()
         self._worker: _Worker | None = None
 
     @property
