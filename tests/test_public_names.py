@@ -18,7 +18,7 @@ EXPORTS = {
 }
 EXTRAS = (
     "a2a ag_ui agents aiohttp anthropic boto3 fastapi genai_prices httpx jinja2 langgraph mcp openai opentelemetry"
-    " procrastinate psycopg pydantic_ai slack_bolt slack_sdk starlette uvicorn"
+    " procrastinate psycopg pydantic_ai slack_sdk starlette uvicorn"
 )
 
 

@@ -77,9 +77,6 @@ async def workspace(tmp_path, monkeypatch):
     monkeypatch.setattr(rounds, "FIRST_RETRY_SECONDS", 0.01)
     workspace = Workspace()
     async with listening(workspace.app) as url:
-        # Slack's framework reads these, and would then ask Slack about each event before taking it.
-        monkeypatch.setenv("SLACK_BOT_TOKEN", TOKEN)
-        monkeypatch.setenv("SLACK_API_URL", f"{url}/api/")
         channel = Slack("triage", bot_token=TOKEN, signing_secret=SIGNING_SECRET, api_url=f"{url}/api/")
         async with hosted(tmp_path, str(tmp_path / "desk.db"), channels=[channel]) as workspace.site:
             yield workspace
