@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from hashlib import sha256
 from itertools import count
 from typing import Any, Self, TypeVar
@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from msgspec import DecodeError, json
 
+from handrail.definitions.addresses import address_and_login
 from handrail.definitions.policy import check_identifier
 from handrail.definitions.shape import json_text
 from handrail.engine.opening import IfWaiting
@@ -223,16 +224,6 @@ class RemoteRun:
 
     def __repr__(self) -> str:
         return f"RemoteRun({self.id!r})"
-
-
-def address_and_login(what: str, url: str) -> tuple[httpx.URL, httpx.BasicAuth | None]:
-    """httpx logs each address that it calls, so a password is taken out of it. No error repeats the address."""
-    with suppress(httpx.InvalidURL, TypeError, ValueError):
-        parsed = httpx.URL(url)
-        if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
-            login = httpx.BasicAuth(parsed.username, parsed.password) if parsed.userinfo else None
-            return parsed.copy_with(userinfo=b""), login
-    raise invalid_config(f"{what} must be a whole address that starts with http:// or https://")
 
 
 async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:

@@ -14,6 +14,7 @@ from handrail.client import Client
 from handrail.host import Caller, create_app, serving
 from handrail.host.channels import Webhook
 from handrail.host.channels import round as rounds
+from handrail.models import OpenAICompatible
 from handrail.testing import ScriptedModel, call, say
 from tests.host.console.visitor import Visitor
 from tests.host.serving import eventually, hosted, listening
@@ -66,6 +67,22 @@ async def test_a_password_in_the_clients_address_is_sent_but_never_logged(caplog
         Client(f"http://ann:{PASSWORD}/x@host")
     assert "GET http://host/v1/threads" in caplog.text
     assert PASSWORD not in f"{caplog.text} {away.value} {malformed.value}"
+
+
+async def test_a_password_in_a_model_servers_address_is_sent_but_never_logged(caplog):
+    server = FastAPI()
+
+    @server.post("/v1/chat/completions")
+    async def complete(request: Request):
+        message = {"role": "assistant", "content": str(request.headers.getlist("authorization"))}
+        return {"choices": [{"message": message, "finish_reason": "stop"}]}
+
+    async with listening(server) as url:
+        model = OpenAICompatible("local", base_url=url.replace("//", f"//a%40b:{PASSWORD}@") + "/v1")
+        async with Runtime([Agent("desk", model=model)], store=":memory:") as runtime:
+            result = await runtime.run("desk", "Hi.")
+    assert result.output == str([f"Basic {b64encode(f'a@b:{PASSWORD}'.encode()).decode()}"])
+    assert "/v1/chat/completions" in caplog.text and PASSWORD not in caplog.text
 
 
 async def test_a_key_in_deps_or_in_a_tools_exception_reaches_no_model_event_or_entry(tmp_path):

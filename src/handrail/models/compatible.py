@@ -4,10 +4,12 @@ import asyncio
 import json
 import os
 import re
+from base64 import b64encode
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from handrail.definitions.addresses import address_and_login
 from handrail.definitions.model import ModelRequest
 from handrail.errors import invalid_config, needs_extra
 from handrail.messages import Media
@@ -19,7 +21,6 @@ from handrail.models.rendering import Prompt, is_image_or_pdf
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, RequestOptions
 
-_ADDRESS = re.compile(r"https?://([^\s/@]+@)?([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/\S*)?")
 _CONNECT_SECONDS = 10
 _encode = msgspec.json.Encoder(enc_hook=dict).encode
 
@@ -42,12 +43,10 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise invalid_config("OpenAICompatible takes the model's name on its server as its first argument")
-        if not isinstance(base_url, str) or not _ADDRESS.fullmatch(base_url.strip()):
-            raise invalid_config(f'model "{name}": base_url= is an address such as "http://localhost:11434/v1"')
+        self._base_url, self._login = address_and_login(f'model "{name}": base_url=', base_url)
         if api_key is not None and not (isinstance(api_key, str) and re.fullmatch(r"[ -~]*", api_key.strip())):
             raise invalid_config(f'model "{name}": api_key= is one line of ASCII text; check how it was copied')
         super().__init__(name, context_window, prices, timeout, retries)
-        self._base_url = base_url.strip()
         self._api_key = (api_key or "").strip()
 
     def _look_up(self) -> Tariff | None:
@@ -71,11 +70,12 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
         ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
         omitted = [name for name in ambient if name and name.lower() not in ("authorization", "content-type")]
         headers: dict[str, Any] = dict.fromkeys([*omitted, "OpenAI-Organization", "OpenAI-Project"], openai.omit)
+        basic = self._login and f"Basic {b64encode(':'.join(self._login).encode()).decode()}"
         return openai.AsyncOpenAI(
             base_url=self._base_url,
             api_key=key,
             admin_api_key="",
-            default_headers=headers | {"Authorization": f"Bearer {key}"},
+            default_headers=headers | {"Authorization": basic or f"Bearer {key}"},
             max_retries=0,
             timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
         )
@@ -140,7 +140,8 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
             return reader.reply()
         except openai.APIStatusError as error:
             wait = failures.retry_after(error.response.headers)
-            raise failures.http_failure(error.status_code, wait, error.body, [self._api_key]) from None
+            secret = self._login[1] if self._login else self._api_key
+            raise failures.http_failure(error.status_code, wait, error.body, [secret]) from None
         except openai.APIConnectionError as error:
             if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
                 raise failures.unreachable(server_of(self._base_url)) from None

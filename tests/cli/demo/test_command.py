@@ -74,7 +74,7 @@ def test_keep_writes_over_nothing_of_the_users():
 
 def test_a_wrong_model_option_is_one_plain_message():
     assert "needs --model" in handrail("demo", "--base-url", "http://127.0.0.1/v1", exits=1)
-    assert "base_url= is an address" in handrail("demo", "--model", "m", "--base-url", "nonsense", exits=1)
+    assert "base_url= must be a whole address" in handrail("demo", "--model", "m", "--base-url", "nonsense", exits=1)
 
 
 def test_a_model_on_a_server_is_used_through_the_crash(monkeypatch):

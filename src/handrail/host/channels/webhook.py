@@ -12,7 +12,7 @@ import httpx
 from fastapi import Request, Response
 from msgspec import Meta, Struct, convert, to_builtins
 
-from handrail.client import address_and_login
+from handrail.definitions.addresses import address_and_login
 from handrail.definitions.agent import Agent
 from handrail.definitions.checks import check_type
 from handrail.definitions.shape import json_text

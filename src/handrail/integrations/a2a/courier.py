@@ -18,10 +18,10 @@ from a2a.utils.constants import PROTOCOL_VERSION_1_0, TERMINAL_TASK_STATES, VERS
 from google.protobuf.json_format import MessageToDict
 from msgspec import Struct, convert, to_builtins
 
+from handrail.definitions.addresses import checked_headers
 from handrail.definitions.context import Context
 from handrail.errors import Code, Reason, ToolError
 from handrail.integrations.a2a import wire
-from handrail.integrations.addresses import checked_headers
 from handrail.messages import Media
 
 log = logging.getLogger("handrail.a2a")

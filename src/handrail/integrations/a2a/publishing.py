@@ -17,6 +17,7 @@ from sse_starlette import EventSourceResponse
 from sse_starlette.event import ensure_bytes
 from starlette.routing import Route
 
+from handrail.definitions.addresses import checked_url
 from handrail.definitions.agent import Agent, agent_name
 from handrail.definitions.graph import Node
 from handrail.errors import invalid_config, suggestion
@@ -25,7 +26,6 @@ from handrail.host.sse import EventStream
 from handrail.integrations.a2a import wire
 from handrail.integrations.a2a.handler import Handler
 from handrail.integrations.a2a.receiving import INPUT_MODES, contract_edges
-from handrail.integrations.addresses import checked_url
 from handrail.runtime.runtime import Runtime
 
 Endpoint = Callable[[Request], Awaitable[Response]]

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from msgspec import DecodeError, json
 
+from handrail.definitions.addresses import checked_headers, checked_url
 from handrail.definitions.agent import Agent
 from handrail.definitions.checks import check_name, check_seconds, check_type, listed, settle
 from handrail.definitions.graph import HANDOFF_TOOL
@@ -16,7 +17,6 @@ from handrail.definitions.tool import Tool
 from handrail.errors import HandrailError, ModelError, ToolError, invalid_config
 from handrail.history.reference import as_reference
 from handrail.integrations.a2a.courier import UNFIT, Courier, Fault, Parcel
-from handrail.integrations.addresses import checked_headers, checked_url
 from handrail.messages import Message, ToolCall
 
 # The courier keeps to the timeout itself, since it knows whether the message has arrived.

@@ -18,12 +18,12 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp_types import INVALID_PARAMS, CallToolResult, TextContent
 from mcp_types import Tool as Listed
 
+from handrail.definitions.addresses import checked_headers, checked_url
 from handrail.definitions.checks import check_name, check_seconds, check_type, listed
 from handrail.definitions.context import Context
 from handrail.definitions.policy import Limits
 from handrail.definitions.tool import Approval, Effect, Tool
 from handrail.errors import ToolError, invalid_config, suggestion
-from handrail.integrations.addresses import checked_headers, checked_url
 from handrail.integrations.mcp.connection import Connections, Transport, Unusable, describe
 from handrail.integrations.mcp.values import SchemaArguments, result_text, result_value
 
