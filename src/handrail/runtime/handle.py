@@ -6,10 +6,8 @@ from typing import Any, Generic
 from handrail.journal.events import Event
 from handrail.runtime.reading import Reading
 from handrail.runtime.result import Output, Result
-from handrail.runtime.scheduler import POLL_SECONDS, Scheduler
+from handrail.runtime.scheduler import POLL_SECONDS, SLOWEST_POLL_SECONDS, Scheduler
 from handrail.runtime.ticket import Ticket
-
-_SLOWEST_POLL_SECONDS = 0.25
 
 
 class Handle(Generic[Output]):
@@ -57,7 +55,7 @@ class Handle(Generic[Output]):
             if self._resumes and await self._scheduler.is_abandoned(record):
                 await driver.spawn(Ticket(), self._scheduler.work(record.id, record, patient=False)).finished()
             await driver.next_change(record.id, pause)
-            pause = min(pause * 2, _SLOWEST_POLL_SECONDS)
+            pause = min(pause * 2, SLOWEST_POLL_SECONDS)
 
     def __repr__(self) -> str:
         return f"Handle({self.id!r})"

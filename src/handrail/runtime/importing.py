@@ -13,14 +13,15 @@ from handrail.engine.writer import Writer
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
-from handrail.runtime.scheduler import Scheduler
+from handrail.runtime import appending
+from handrail.runtime.driver import Driver
 from handrail.runtime.transcripts import read_transcript
 from handrail.stores.memory import MemoryStore
 from handrail.stores.protocol import Commit, Stale
 
 
-async def import_thread(scheduler: Scheduler, items: Any, path: Sequence[str], who: Principal, thread_id: str) -> None:
-    deployment = scheduler.driver.deployment
+async def import_thread(driver: Driver, items: Any, path: Sequence[str], who: Principal, thread_id: str) -> None:
+    deployment = driver.deployment
     if not path or path[0] not in deployment.graph.entries:
         names = ", ".join(deployment.graph.entries)
         raise HandrailError("PERMISSION_DENIED", f"holder must be an entry agent ({names}), or a path from one")
@@ -41,7 +42,9 @@ async def import_thread(scheduler: Scheduler, items: Any, path: Sequence[str], w
             rehearsal.add(entry)
             entries.append(entry)
     try:
-        await scheduler.append(Thread(thread_id, new_id()), [*entries, e.Ended("completed")], Commit(step="begin"))
+        await appending.append(
+            driver, Thread(thread_id, new_id()), [*entries, e.Ended("completed")], Commit(step="begin")
+        )
     except Stale:
         raise HandrailError("CONFLICT", f"thread {thread_id} exists already; import under another id") from None
 

@@ -12,9 +12,11 @@ from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
 from handrail.journal.values import UNDER_WAY, Wait, WaitKind
+from handrail.runtime import appending
 from handrail.runtime.reading import Reading
-from handrail.runtime.scheduler import POLL_SECONDS, Scheduler, Unbegun, expired
+from handrail.runtime.scheduler import POLL_SECONDS, Scheduler, expired
 from handrail.runtime.ticket import Ticket
+from handrail.runtime.unbegun import Unbegun
 from handrail.stores.protocol import Commit, RunRecord, Stale
 
 Answer = e.Answered | e.Replied | e.Released
@@ -57,8 +59,8 @@ class Interventions:
             lapsed = expired(thread)
             entries = lapsed if any(getattr(each, "wait", None) == wait_id for each in lapsed) else [*lapsed, entry]
             if action == "reply" or thread.run.ended:
-                return await self._scheduler.append(thread, entries)
-            return await self._scheduler.resume(thread, entries, ticket)
+                return await appending.append(self._driver, thread, entries)
+            return await appending.resume(self._driver, thread, entries, ticket)
 
         if is_open:
             await self._when_idle(record.id, apply)
@@ -72,7 +74,7 @@ class Interventions:
     async def cancel(self, run: str, ticket: Ticket) -> None:
         async def apply(thread: Thread, record: RunRecord) -> None:
             if thread.run and not thread.run.ended:
-                await self._scheduler.cancel_idle(thread)
+                await appending.cancel_idle(self._driver, thread)
 
         asked = False
         while True:
@@ -83,7 +85,7 @@ class Interventions:
             record = await self._record(run)
             if record.status == "queued":
                 with suppress(Stale):
-                    await self._scheduler.dismiss(record, "cancelled", Unbegun())
+                    await appending.dismiss(self._driver, record, "cancelled", Unbegun())
             elif record.status not in UNDER_WAY:
                 return await self._go_on(record, ticket)
             elif record.status == "running" and await self._driver.is_live(record):

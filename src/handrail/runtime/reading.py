@@ -14,10 +14,10 @@ from handrail.journal.values import UNDER_WAY
 from handrail.runtime.driver import Driver
 from handrail.runtime.relay import Place, Relay, RelayedText
 from handrail.runtime.result import Result
-from handrail.runtime.scheduler import POLL_SECONDS, Unbegun
-from handrail.stores.protocol import Broadcaster, Row, RunRecord, Store, ThreadRecord
+from handrail.runtime.scheduler import POLL_SECONDS, SLOWEST_POLL_SECONDS
+from handrail.runtime.unbegun import Unbegun
+from handrail.stores.protocol import Broadcaster, Row, RunRecord, Store, ThreadRecord, belongs_to
 
-_SLOWEST_POLL_SECONDS = 0.25
 _SLOWEST_WAITING_POLL_SECONDS = 2.0
 
 
@@ -135,8 +135,8 @@ class Reading:
             if run not in self._driver.live or reader is None:
                 await self._driver.next_change(run, pause)
                 is_waiting = reader is not None and reader.status == "waiting"
-                pause = min(pause * 2, _SLOWEST_WAITING_POLL_SECONDS if is_waiting else _SLOWEST_POLL_SECONDS)
-                if reader and pause >= _SLOWEST_POLL_SECONDS and run not in self._driver.live:
+                pause = min(pause * 2, _SLOWEST_WAITING_POLL_SECONDS if is_waiting else SLOWEST_POLL_SECONDS)
+                if reader and pause >= SLOWEST_POLL_SECONDS and run not in self._driver.live:
                     await self.run_record(run)  # An erased run would otherwise be waited for for ever.
 
     async def _read_on(
@@ -183,7 +183,7 @@ class Reading:
 
 
 def _is_owned(record: RunRecord | ThreadRecord, principal: Principal | None) -> bool:
-    return principal is None or (record.tenant, record.subject) == (principal.tenant, principal.subject)
+    return principal is None or belongs_to(record, principal)
 
 
 def _live_text(delta: Delta, seq: int, run: str) -> Event:

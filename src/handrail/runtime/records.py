@@ -30,7 +30,7 @@ from handrail.runtime.result import Result
 from handrail.runtime.scheduler import Scheduler
 from handrail.runtime.ticket import Ticket
 from handrail.stores import Store
-from handrail.stores.protocol import Doomed, Page, ThreadRecord
+from handrail.stores.protocol import Doomed, Page, ThreadRecord, belongs_to
 
 Who = Principal | str
 AnyAgent = Agent[Any] | str
@@ -174,9 +174,7 @@ class Records:
     async def erase(self, principal: Who) -> int:
         """Removes all of a principal's threads for good, stopping their runs. Returns how many there were."""
         who = Principal.of(principal)
-        running = [
-            run for run in await self.store.unfinished() if (run.tenant, run.subject) == (who.tenant, who.subject)
-        ]
+        running = [run for run in await self.store.unfinished() if belongs_to(run, who)]
         for status in ("queued", "running"):
             await asyncio.gather(
                 *(self.cancel(run.id) for run in running if run.status == status), return_exceptions=True

@@ -183,7 +183,7 @@ class Runtime(Records):
         """
         path = [str(agent_name(each)) for each in ([holder] if isinstance(holder, Agent | str) else holder)]
         thread = new_id("thread_") if thread is None else checked_id(thread)
-        await import_thread(self._scheduler, messages, path, Principal.of(principal), thread)
+        await import_thread(self.driver, messages, path, Principal.of(principal), thread)
         return thread
 
     async def attach(self, run: str, *, principal: Who | None = None, resume: bool = True) -> Handle[Any]:

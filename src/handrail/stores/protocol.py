@@ -62,6 +62,10 @@ class RunRecord(Struct, frozen=True, gc=False):
     request: bytes | None = None
 
 
+def belongs_to(record: ThreadRecord | RunRecord, principal: Principal) -> bool:
+    return record.tenant == principal.tenant and record.subject == principal.subject
+
+
 class Key(Struct, frozen=True, gc=False):
     """A request's key, hashed. `digest` stands for its input, and is empty once the run has been removed."""
 

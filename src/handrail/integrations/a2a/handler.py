@@ -23,7 +23,7 @@ from handrail.integrations.a2a import receiving
 from handrail.integrations.a2a.tasks import ANSWER, as_task
 from handrail.runtime.handle import Handle
 from handrail.runtime.runtime import Runtime
-from handrail.stores.protocol import Page, ThreadRecord
+from handrail.stores.protocol import Page, ThreadRecord, belongs_to
 
 MAX_LISTED_TASKS = 500
 _CHANGES_STATUS = ("run.started", "run.waiting", "run.resumed", "person.replied", "run.completed")
@@ -202,7 +202,7 @@ class Handler(RequestHandler):
         while context and (record := await store.thread(context)):
             chain.insert(0, record)
             context = record.moved_to or ""
-        return [record for record in chain if (record.tenant, record.subject) == (who.tenant, who.subject)]
+        return [record for record in chain if belongs_to(record, who)]
 
 
 def _changed_at(task: a2a.Task) -> int:
