@@ -2,7 +2,7 @@
 
 import pytest
 
-from handrail import Agent, Blocked, Ceiling, Handoff, HandrailError, Limits, Person, Principal, Runtime
+from handrail import Agent, Blocked, Ceiling, Handoff, HandrailError, Limits, Media, Person, Principal, Runtime
 from handrail.testing import FunctionModel, handoff_to, say
 
 
@@ -115,3 +115,13 @@ async def test_only_staff_of_the_tenant_reply_and_only_while_the_wait_is_open():
         assert (await runtime.cancel(wait.run)).status == "cancelled"
         with pytest.raises(HandrailError, match="closed"):
             await runtime.reply(wait.id, "hi", by="lead")
+
+
+@pytest.mark.parametrize("message", ["語" * 8000, Media("image/png", data=bytes(24_000))], ids=["text", "image"])
+async def test_what_waits_for_a_person_is_measured_in_bytes_so_that_the_thread_can_still_be_released(message):
+    async with desk(limits=Limits(max_context_bytes=40_000))[0] as runtime:
+        wait = await handed_over(runtime)
+        with pytest.raises(HandrailError, match=r"LIMIT_EXCEEDED.*20,000 bytes"):
+            await runtime.send("t", message, principal="ann")
+        await runtime.send("t", "Hello?", principal="ann")
+        assert (await runtime.release(wait.id, "legal", by="sam")).output == "legal: Hello?"

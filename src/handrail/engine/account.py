@@ -78,7 +78,7 @@ def _child_limits(x: Execution, lane: Lane) -> Iterator[tuple[Lane, Limits]]:
     while lane.parent:
         child = x.deployment.graph.nodes[lane.parent.agent].tools[lane.agent]
         assert isinstance(child, Child)
-        yield lane, x.limits.narrowed(child.limits.named() if child.limits else {})
+        yield lane, x.limits.narrowed(child.limits.named() if child.limits else None)
         lane = lane.parent
 
 

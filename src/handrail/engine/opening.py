@@ -50,12 +50,16 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     def follows_moves(self) -> bool:
         return self.agent is None and self.proposal is None
 
+    @property
+    def size(self) -> int:
+        return text_bytes(self.text or "") + (media_bytes(self.media) if self.media else 0)
+
 
 def opening_entries(deployment: Deployment, thread: Thread, turn: Turn) -> list[e.Entry]:
     """The entries that begin a turn. Raises if it may not begin."""
     facts = thread.facts
     agent, new_stack = choose_agent(deployment, thread, turn)
-    limits = deployment.limits.narrowed(turn.limits) if turn.limits else deployment.limits
+    limits = deployment.limits.narrowed(turn.limits)
     if turn.budgets or facts.budgets or limits.max_cost_micros is not None:
         deployment.check_priced(agent)
     text, typed = _checked_input(deployment, agent, turn, is_first=new_stack)
@@ -63,14 +67,24 @@ def opening_entries(deployment: Deployment, thread: Thread, turn: Turn) -> list[
     media = media_bytes(turn.media) if turn.media else 0
     incoming = text_bytes(text or "") + media
     floor = thread.conversation.floor_to_fit(incoming, media, limits.max_context_bytes - overhead, window_room)
-    principal = None if facts.principal else turn.principal
-    what = (text, turn.media, typed, turn.proposal)
-    terms = (principal, turn.limits, turn.ceiling, turn.budgets)
-    entries: list[e.Entry] = [
-        e.Started(
-            turn.run, facts.turn + 1, agent, deployment.fingerprint, *what, *terms, floor, new_stack, turn.packet_key
-        )
-    ]
+    started = e.Started(
+        run=turn.run,
+        turn=facts.turn + 1,
+        agent=agent,
+        deployment=deployment.fingerprint,
+        text=text,
+        media=turn.media,
+        typed=typed,
+        proposal=turn.proposal,
+        principal=None if facts.principal else turn.principal,
+        limits=turn.limits,
+        ceiling=turn.ceiling,
+        budgets=turn.budgets,
+        floor=floor,
+        new_stack=new_stack,
+        packet_key=turn.packet_key,
+    )
+    entries: list[e.Entry] = [started]
     if facts.turn and facts.turn % TURNS_PER_CHECKPOINT == 0:
         entries.insert(0, thread.snapshot())
     if turn.state:

@@ -58,7 +58,7 @@ async def _hear(driver: Driver, thread: Thread, turn: Turn, ticket: Ticket | Non
     """While a person holds the thread, a message joins the run that waits for them."""
     assert thread.run is not None and turn.text is not None
     limit = driver.deployment.limits.max_context_bytes
-    if thread.conversation.turns.get(thread.facts.turn, (0, 0))[0] + len(turn.text) > limit // 2:
+    if thread.conversation.turns.get(thread.facts.turn, (0, 0))[0] + turn.size > limit // 2:
         raise HandrailError("LIMIT_EXCEEDED", f"the messages waiting for a person have passed {limit // 2:,} bytes")
     first = _first_commit(turn, step)
     first.run = Unbegun(same_as=thread.run.id).record(turn, thread.facts.root, thread.id, "completed")

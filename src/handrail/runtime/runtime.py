@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
@@ -14,6 +15,7 @@ from handrail.definitions.policy import Ceiling, Limits, Principal, check_identi
 from handrail.definitions.tool import Tool
 from handrail.engine.deployment import Deployment
 from handrail.engine.ids import new_id
+from handrail.engine.opening import Turn
 from handrail.engine.proposals import packet_text
 from handrail.errors import HandrailError, invalid_config
 from handrail.journal import entries as e
@@ -54,6 +56,7 @@ class Runtime(Records):
         super().__init__(
             Deployment(Graph(agents, entry_grants, ceiling), limits or Limits(), deps, pin), open_store(store)
         )
+        self._turn = partial(make_turn, self.deployment, self.store.needs_principal)
 
     async def __aenter__(self) -> Self:
         return self
@@ -92,14 +95,14 @@ class Runtime(Records):
         self, agent: AnyAgent, input: Any, *, thread: str | None = None, **options: Unpack[TurnOptions]
     ) -> Result[Any]:
         """One turn, starting with this entry agent. A thread id not seen before creates that thread."""
-        return await self._outcome(self._submit(False, options, thread, agent, None, input))
+        return await self._outcome(self._submit(self._turn(options, thread, input, agent=agent)))
 
     async def send(
         self, thread: str, input: Any, *, default: AnyAgent | None = None, **options: Unpack[TurnOptions]
     ) -> Result[Any]:
         """One turn, starting with the holder, or with `default` if there is none. It follows moves."""
         check_identifier("a thread's id", thread)
-        return await self._outcome(self._submit(False, options, thread, None, default, input))
+        return await self._outcome(self._submit(self._turn(options, thread, input, default=default)))
 
     async def start(
         self,
@@ -111,7 +114,8 @@ class Runtime(Records):
         **options: Unpack[TurnOptions],
     ) -> Handle[T]:
         """Like `run`, or with no agent like `send`, but returns as soon as the turn is on disk."""
-        return await self._handle(self._submit(True, options, thread, agent, default, input))
+        turn = self._turn(options, thread, input, agent=agent, default=default)
+        return await self._handle(self._submit(turn, streaming=True))
 
     async def enqueue(
         self,
@@ -125,7 +129,8 @@ class Runtime(Records):
         """Like `start`, but a worker runs the turn, and by default it queues behind any wait."""
         self._check_has_workers()
         options.setdefault("if_waiting", "queue")
-        return await self._handle(self._submit(True, options, thread, agent, default, input, queued=True), False)
+        turn = self._turn(options, thread, input, agent=agent, default=default)
+        return await self._handle(self._submit(turn, streaming=True, queued=True), resumes=False)
 
     def use_workers(self) -> None:
         """From now on this process runs nothing itself: turns, and runs whose wait it answers, go to workers."""
@@ -144,7 +149,8 @@ class Runtime(Records):
     ) -> Result[Any]:
         """Asks the gate to hand the thread from its holder to `to`, who then answers."""
         check_identifier("a thread's id", thread)
-        return await self._outcome(self._submit(False, options, thread, None, None, None, _proposal(to, input, packet)))
+        turn = self._turn(options, thread, None, proposal=_proposal(to, input, packet))
+        return await self._outcome(self._submit(turn))
 
     async def receive(
         self,
@@ -161,13 +167,9 @@ class Runtime(Records):
 
         The packet's task, version and evidence are only the sender's claims.
         """
-        proposal = Proposal(
-            checked_id(agent_name(to)),
-            None if target_input is None else as_json(target_input, "the input"),
-            packet_text(packet),
-            claimed=True,
-        )
-        return await self._handle(self._submit(True, options, thread, via, None, input, proposal))
+        proposal = replace(_proposal(to, target_input, packet), claimed=True)
+        turn = self._turn(options, thread, input, agent=via, proposal=proposal)
+        return await self._handle(self._submit(turn, streaming=True))
 
     async def import_thread(
         self,
@@ -284,8 +286,7 @@ class Runtime(Records):
         if not self.store.has_workers:
             raise invalid_config("workers need a postgresql:// store; on this one, use start()")
 
-    def _submit(self, streaming: bool, options: TurnOptions, *what: Any, queued: bool = False) -> Ticket:
-        turn = make_turn(self.deployment, self.store.needs_principal, options, *what)
+    def _submit(self, turn: Turn, *, streaming: bool = False, queued: bool = False) -> Ticket:
         if self.driver.tracer:
             turn = replace(turn, span=self.driver.tracer.current_span())
         ticket = Ticket(streaming)

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any, TypedDict
 
+from msgspec.structs import replace
+
 from handrail.contracts.verdict import read_packet
 from handrail.definitions.agent import Agent, agent_name
 from handrail.definitions.checks import check_type, listed
@@ -18,7 +20,7 @@ from handrail.engine.opening import IfWaiting, Turn
 from handrail.engine.workspace import encoded
 from handrail.errors import HandrailError
 from handrail.journal.values import Proposal
-from handrail.messages import Media, media_bytes, storable, text_bytes
+from handrail.messages import Media, storable, text_bytes
 from handrail.stores.protocol import Key
 
 _LOCAL = Principal("local")
@@ -44,9 +46,10 @@ def make_turn(
     needs_principal: bool,
     options: TurnOptions,
     thread: str | None,
+    given: Any,
+    *,
     agent: Agent[Any] | str | None = None,
     default: Agent[Any] | str | None = None,
-    given: Any = None,
     proposal: Proposal | None = None,
 ) -> Turn:
     if not options.keys() <= _OPTIONS:
@@ -57,28 +60,46 @@ def make_turn(
         raise HandrailError("INVALID_INPUT", "name an agent to start with, or a thread that has a holder")
     if needs_principal and "principal" not in options:
         raise HandrailError("INVALID_INPUT", "this store is shared by many users, so every turn needs principal=")
-    principal, run = Principal.of(options.get("principal", _LOCAL)), new_id("run_")
-    limits, ceiling, budgets, state, if_waiting = _terms(deployment, options)
-    room = deployment.limits.narrowed(limits).max_context_bytes if limits else deployment.limits.max_context_bytes
+    _check_terms(deployment, options)
+    run, limits, state = new_id("run_"), options.get("limits"), options.get("state")
     text, media, typed = (None, (), False) if proposal and agent is None else _read_input(given)
-    size = text_bytes(f"{text}{proposal.input}{proposal.packet}" if proposal else text or "") + (
-        media_bytes(media) if media else 0
+    turn = Turn(
+        run,
+        thread or f"thread_{run[4:]}",
+        Principal.of(options.get("principal", _LOCAL)),
+        agent=_name(agent),
+        default=_name(default),
+        text=text,
+        media=media,
+        typed=typed,
+        proposal=proposal,
+        state=None if state is None else encoded(state, "state=", deployment.limits.max_state_bytes, "INVALID_INPUT"),
+        limits=limits.named() if limits else None,
+        ceiling=options.get("ceiling"),
+        budgets=_budgets(options.get("budget")),
+        if_waiting=options.get("if_waiting", "raise"),
     )
+    room = deployment.limits.narrowed(turn.limits).max_context_bytes
+    size = turn.size + (text_bytes(f"{proposal.input or ''}{proposal.packet or ''}") if proposal else 0)
     if size > room:
         raise HandrailError("LIMIT_EXCEEDED", f"the input takes {size:,} bytes, more than max_context_bytes={room:,}")
-    first, fallback = _name(agent), _name(default)
-    keys, packet_key = [], None
-    if (key := options.get("key")) is not None:
+    return _with_keys(turn, options.get("key"), thread)
+
+
+def _with_keys(turn: Turn, key: str | None, named_thread: str | None) -> Turn:
+    """The caller's key and the packet each make a turn that is sent again the same run."""
+    who, proposal = turn.principal, turn.proposal
+    if key is not None:
         check_identifier("a key", key)
-        key_hash = sha256(f"{principal.tenant}\n{principal.subject}\n{key}".encode()).hexdigest()[:32]
-        keys.append(Key(key_hash, digest((thread, first, text, media, proposal)), run))
+        key_hash = sha256(f"{who.tenant}\n{who.subject}\n{key}".encode()).hexdigest()[:32]
+        asked = digest((named_thread, turn.agent, turn.text, turn.media, proposal))
+        turn = replace(turn, keys=(Key(key_hash, asked, turn.run),))
     packet = read_packet(proposal.packet).packet if proposal and proposal.packet else None
     # Another task's packet is no repeat on this thread, whatever became of it on its own.
-    if proposal and packet and (proposal.claimed or packet.task_id == thread):
-        keys.append(packets.key_of(principal, packet, proposal.target, run))
-        packet_key = keys[-1].hash
-    what = (text, media, typed, proposal, state, limits, ceiling, budgets, tuple(keys), packet_key, if_waiting)
-    return Turn(run, thread or f"thread_{run[4:]}", principal, first, fallback, *what)
+    if proposal and packet and (proposal.claimed or packet.task_id == named_thread):
+        packet_key = packets.key_of(who, packet, proposal.target, turn.run)
+        turn = replace(turn, keys=(*turn.keys, packet_key), packet_key=packet_key.hash)
+    return turn
 
 
 def _name(agent: Agent[Any] | str | None) -> str | None:
@@ -89,26 +110,19 @@ def _name(agent: Agent[Any] | str | None) -> str | None:
     return storable(agent_name(agent))
 
 
-def _terms(
-    deployment: Deployment, options: TurnOptions
-) -> tuple[Any, Ceiling | None, tuple[Budget, ...], Any, IfWaiting]:
-    limits, ceiling, budget = options.get("limits"), options.get("ceiling"), options.get("budget")
-    state, if_waiting = options.get("state"), options.get("if_waiting", "raise")
-    if limits is not None:
+def _check_terms(deployment: Deployment, options: TurnOptions) -> None:
+    if (limits := options.get("limits")) is not None:
         check_type("a turn", "limits", limits, Limits, "Limits")
-    if ceiling is not None:
+    if (ceiling := options.get("ceiling")) is not None:
         deployment.graph.checked_ceiling(ceiling)
-    budgets = (
-        ()
-        if budget is None
-        else (budget,)
-        if isinstance(budget, Budget)
-        else listed("a turn", "budget", budget, Budget, "Budgets")
-    )
-    if if_waiting not in ("raise", "withdraw", "queue"):
+    if (if_waiting := options.get("if_waiting", "raise")) not in ("raise", "withdraw", "queue"):
         raise HandrailError("INVALID_INPUT", f'if_waiting must be "raise", "withdraw" or "queue", not {if_waiting!r}')
-    values = None if state is None else encoded(state, "state=", deployment.limits.max_state_bytes, "INVALID_INPUT")
-    return limits and limits.named(), ceiling, budgets, values, if_waiting
+
+
+def _budgets(given: Budget | Sequence[Budget] | None) -> tuple[Budget, ...]:
+    if given is None:
+        return ()
+    return (given,) if isinstance(given, Budget) else listed("a turn", "budget", given, Budget, "Budgets")
 
 
 def _read_input(given: Any) -> tuple[str, tuple[Media, ...], bool]:
