@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from handrail.definitions.agent import OnReject
+
 MAX_PACKET_BYTES = 65_536
 """The most that a packet may take as compact UTF-8 JSON."""
 MAX_ITEMS = 1024
@@ -12,7 +14,6 @@ MAX_ITEMS = 1024
 
 ConfirmedState = Literal["ready", "blocked", "needs-review"]
 EvidenceKind = Literal["artifact", "check", "decision"]
-OnReject = Literal["repair", "escalate", "stop"]
 Text = Annotated[str, Meta(pattern=r"\S")]
 Names = Annotated[tuple[Text, ...], Meta(max_length=MAX_ITEMS)]
 _SOME = Meta(min_length=1, max_length=MAX_ITEMS)

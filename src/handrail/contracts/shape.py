@@ -62,7 +62,7 @@ def quoted(text: object) -> str:
     return json.dumps(shown, ensure_ascii=not shown.isprintable())
 
 
-def listed(names: Iterable[object]) -> str:
+def all_quoted(names: Iterable[object]) -> str:
     return ", ".join(map(quoted, names))
 
 
@@ -126,7 +126,7 @@ def _salvage_object(value: Any, expected: Any, path: str, problems: list[str]) -
     if not isinstance(value, Mapping):
         value = {name: getattr(value, field.name) for name, field in fields.items()}
     if len(value) > MAX_ITEMS:
-        problems.append(f"{path}: has {len(value)} fields; give only {listed(fields)}")
+        problems.append(f"{path}: has {len(value)} fields; give only {all_quoted(fields)}")
         return None
     parts = dict.fromkeys(field.name for field in expected.fields)
     for name, field in fields.items():

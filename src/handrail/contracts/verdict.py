@@ -6,12 +6,14 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from handrail.contracts.packet import Evidence, Packet
-from handrail.contracts.shape import listed, quoted, read_shape
+from handrail.contracts.shape import all_quoted, quoted, read_shape
 from handrail.errors import Reason
 
-Standing = Literal["current", "stale", "missing"]
+Freshness = Literal["current", "stale", "missing"]
 KnownEvidence: TypeAlias = (
-    Callable[[Evidence], Standing | bool] | Mapping[Any, Standing | bool] | Collection[str | tuple[str, str] | Evidence]
+    Callable[[Evidence], Freshness | bool]
+    | Mapping[Any, Freshness | bool]
+    | Collection[str | tuple[str, str] | Evidence]
 )
 
 
@@ -104,8 +106,8 @@ def _excess(tools: Iterable[str | None], allowed_tools: Iterable[str]) -> list[s
     excess = [tool for tool in tools if tool and tool not in allowed]
     if not excess:
         return []
-    remedy = f"choose only from {listed(sorted(allowed))}" if allowed else "it may use no tools, so send []"
-    return [f"$.authority.allowedTools: the receiver may not use {listed(dict.fromkeys(excess))}; {remedy}"]
+    remedy = f"choose only from {all_quoted(sorted(allowed))}" if allowed else "it may use no tools, so send []"
+    return [f"$.authority.allowedTools: the receiver may not use {all_quoted(dict.fromkeys(excess))}; {remedy}"]
 
 
 def _check_evidence(
@@ -115,23 +117,23 @@ def _check_evidence(
         if not (item and item.kind and item.reference):
             continue
         try:
-            standing = _standing(item, known)
+            freshness = _freshness(item, known)
         except Exception as error:  # The sender chose the reference, and must not be able to crash the receiver.
-            standing = error
-        if standing is True or standing == "current":
+            freshness = error
+        if freshness is True or freshness == "current":
             continue
         subject = f"$.evidence[{index}]: the {item.kind} {quoted(item.reference)}"
-        if standing == "stale":
+        if freshness == "stale":
             stale.append(f"{subject} has since been replaced or removed; produce it again, or cite current evidence")
-        elif isinstance(standing, Exception):
-            invalid.append(f"{subject} could not be checked: `evidence` raised {type(standing).__name__}")
-        elif not standing or standing == "missing":
+        elif isinstance(freshness, Exception):
+            invalid.append(f"{subject} could not be checked: `evidence` raised {type(freshness).__name__}")
+        elif not freshness or freshness == "missing":
             invalid.append(f"{subject} is not on record for this task; produce it first, or cite evidence that exists")
         else:
             invalid.append(f'{subject} could not be checked: `evidence` must answer "current", "stale" or "missing"')
 
 
-def _standing(item: Evidence, known: KnownEvidence) -> object:
+def _freshness(item: Evidence, known: KnownEvidence) -> object:
     if callable(known):
         return known(item)
     if isinstance(known, str):

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from handrail.contracts.packet import Evidence
-from handrail.contracts.verdict import Standing
+from handrail.contracts.verdict import Freshness
 from handrail.definitions.contract import Check
 from handrail.engine.execution import Execution, Objection
 from handrail.engine.waits import shown_arguments
@@ -29,7 +29,7 @@ class EvidenceBook:
         self._view = thread.conversation.views[thread.facts.stack[-1].standing.agent]
         self._found: dict[Evidence, Record] = {}
 
-    def standing(self, item: Evidence) -> Standing:
+    def freshness(self, item: Evidence) -> Freshness:
         if item in self._found:
             return "current"
         if item.kind == "artifact":
@@ -53,7 +53,7 @@ class EvidenceBook:
 
     def checks(self) -> list[str]:
         """The tools whose latest call could be cited now."""
-        return [name for name in self._facts.checks if self.standing(Evidence("check", name)) == "current"]
+        return [name for name in self._facts.checks if self.freshness(Evidence("check", name)) == "current"]
 
     async def unmet(self, required: Sequence[Check], cited: Iterable[Evidence], claimed: bool) -> list[str]:
         """What keeps the cited evidence from meeting a contract's `require`. Stale evidence is reported as that."""
@@ -64,7 +64,7 @@ class EvidenceBook:
             item = by_name.get(name)
             if claimed:
                 fix = f"this edge requires a call of {name} on this thread, and another service's claim is not one"
-            elif item and self.standing(item) == "stale":
+            elif item and self.freshness(item) == "stale":
                 continue
             elif item is None or item not in self._found:
                 action = "cite it" if name in self.checks() else "call it, then cite it"
@@ -86,7 +86,7 @@ class EvidenceBook:
         except Objection:
             return False
 
-    def _artifact(self, item: Evidence) -> Standing:
+    def _artifact(self, item: Evidence) -> Freshness:
         versions = self._facts.artifact_versions
         name, _, pin = (item.reference, "", "") if item.reference in versions else item.reference.rpartition("@")
         version = versions.get(name)

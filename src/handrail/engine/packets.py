@@ -7,7 +7,7 @@ from msgspec import DecodeError, Raw, json, to_builtins
 from msgspec.structs import replace
 
 from handrail.contracts.packet import Packet, Recovery
-from handrail.contracts.shape import listed, read_shape
+from handrail.contracts.shape import all_quoted, read_shape
 from handrail.contracts.verdict import judge_parts
 from handrail.definitions.contract import Contract
 from handrail.definitions.graph import Edge
@@ -65,7 +65,7 @@ async def judge(
     if proposal.claimed:
         verdict = judge_parts(read, faults, read.task_id, usable, None, None)
     else:
-        verdict = judge_parts(read, faults, x.thread.id, usable, current, book.standing)
+        verdict = judge_parts(read, faults, x.thread.id, usable, current, book.freshness)
     reason, problems = verdict.reason, verdict.problems
     if contract.require and read.confirmed_state != "blocked":
         cited = [item for item in read.evidence or () if item and item.reference] if faults else read.evidence
@@ -178,5 +178,5 @@ def _in_the_models_words(problems: list[str], contract: Contract, book: Evidence
             problem = problem.replace("remove it from one of the two lists", "remove it from forbiddenActions")
         reworded.append(_JSON_PATH.sub(lambda found: re.sub("[A-Z]", r"_\g<0>", found[1] or "").lower(), problem))
     if any(problem.startswith("$.evidence[") for problem in problems) and (checks := book.checks()):
-        reworded.append(f"the checks that you can cite are {listed(checks)}")
+        reworded.append(f"the checks that you can cite are {all_quoted(checks)}")
     return reworded

@@ -14,7 +14,7 @@ from handrail.journal.run import Call
 from handrail.journal.thread import Thread
 from handrail.journal.values import Wait, WaitKind
 
-Who = Literal["staff", "user"]
+Approver = Literal["staff", "user"]
 
 
 def new_wait(thread: Thread, kind: WaitKind, call: Call | None, arguments: dict[str, Any], **details: Any) -> Wait:
@@ -42,7 +42,7 @@ def unknown_outcome(thread: Thread, call: Call) -> e.Waited:
     return e.Waited(new_wait(thread, "unknown_outcome", call, shown_arguments(call.call.arguments), reason=reason))
 
 
-async def approver(x: Execution, rule: Approval, call: Call, value: Any, ceiling_asks: bool) -> Who | None:
+async def approver(x: Execution, rule: Approval, call: Call, value: Any, ceiling_asks: bool) -> Approver | None:
     """Who must approve a call, if anyone. A rule that fails or gives no clear answer asks staff."""
     if ceiling_asks:
         return "staff"

@@ -8,11 +8,12 @@ from typing import Literal
 from msgspec import DecodeError, Raw, Struct, json
 
 from handrail.contracts.packet import Packet
+from handrail.definitions.agent import OnReject
 from handrail.definitions.policy import Budget, Ceiling, Principal
 from handrail.errors import HandrailError, Reason
 from handrail.history.crossing import Crossing
 from handrail.history.redaction import Redactions
-from handrail.journal.values import Audit, CheckResult, Facts, Failure, Progress, Proposal, SavedView, Verdict, Wait
+from handrail.journal.values import Audit, CheckResult, Facts, Failure, Progress, Proposal, SavedView, Wait, WaitVerdict
 from handrail.messages import Media, Message, ToolCall
 
 
@@ -148,7 +149,7 @@ class Rejected(_Entry, frozen=True):
     audit: Audit
     reason: Reason
     problems: tuple[str, ...]
-    then: Literal["repair", "escalate", "stop"]
+    then: OnReject
     told: str
     calls: tuple[str, ...] = ()
     counted: bool = True
@@ -190,7 +191,7 @@ class Waited(_Entry, frozen=True):
 
 class Answered(_Entry, frozen=True):
     wait: str
-    verdict: Verdict
+    verdict: WaitVerdict
     by: str | None = None
     text: str = ""
     is_json: bool = False

@@ -14,7 +14,7 @@ from handrail.messages import Message
 Status = Literal["queued", "running", "waiting", "completed", "handed_off", "failed", "cancelled"]
 UNDER_WAY: tuple[Status, ...] = ("running", "waiting")
 WaitKind = Literal["approval", "unknown_outcome", "escalation", "person"]
-Verdict = Literal["approved", "rejected", "expired", "done", "not_done"]
+WaitVerdict = Literal["approved", "rejected", "expired", "done", "not_done"]
 CheckResult = Literal["passed", "failed", "unchecked"]
 
 
