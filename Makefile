@@ -34,6 +34,18 @@ lint: .venv/installed
 	.venv/bin/python -m pip install -q -e '.[all]' --group dev
 	touch $@
 
+# The same tests, on the lowest version of each library that pyproject.toml allows.
+.PHONY: test-lowest
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -q -n auto $(ARGS)
+
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install -q 'pip>=25.1' uv
+	$(@D)/bin/uv pip compile -q pyproject.toml -p $(@D) --extra all --resolution lowest-direct -o $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install -q -c $(@D)/lowest.txt -e '.[all]' --group dev
+	touch $@
+
 .PHONY: bench
 bench: .venv-bench/installed .venv-bench-microsoft/installed .venv-bench-adk/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

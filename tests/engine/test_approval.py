@@ -224,7 +224,7 @@ async def test_a_waiting_run_holds_no_task_and_no_fold(store):
         assert folds() > 0
         hold.release()
         assert {result.status for result in await turns} == {"waiting"}
-        assert folds() == 0 and len(asyncio.all_tasks()) < 10
+        assert folds() == 0 and len(asyncio.all_tasks()) < 20  # A store's pool has some of its own.
 
 
 async def test_waits_are_paged_and_filtered(store):
