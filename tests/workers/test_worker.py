@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from handrail import Agent, HandrailError, Limits, Runtime
+from handrail.stores.postgres import PostgresStore
 from handrail.testing import ScriptedModel, say
 from handrail.workers import Worker
 from tests.postgres import execute
@@ -163,3 +164,21 @@ def test_senseless_settings_are_refused(desk, options):
 def test_a_worker_needs_postgresql(desk):
     with pytest.raises(HandrailError, match="postgresql://"):
         Worker(desk.runtime(":memory:"))
+
+
+async def test_an_enqueued_turn_reads_no_more_as_its_thread_ages(desk, front, postgres_url, monkeypatch):
+    read, rows = [], PostgresStore.rows
+
+    async def counted(store, *where):
+        found = await rows(store, *where)
+        read[-1] += len(found)
+        return found
+
+    monkeypatch.setattr(PostgresStore, "rows", counted)
+    async with working(desk.runtime(postgres_url)):
+        for number in range(12):
+            read.append(0)
+            await enqueue(front, f"order {number}")
+            await until(lambda: jobs(postgres_url) == 0)
+    assert len(desk.lines("refunds")) == 12
+    assert 0 < read[-1] <= read[1]

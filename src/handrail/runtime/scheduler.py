@@ -58,15 +58,21 @@ class Scheduler:
         ticket.on_accept = lambda: self._arrivals.release(turn.thread)
         while not (record := await self._earlier_run(turn)):
             root = await self._root_of(turn)
-            if turn.agent is None or not {turn.agent, turn.default} <= {None, *self.driver.deployment.graph.entries}:
-                thread = await self.threads.load(turn.thread, turn.follows_moves)
-                if not (thread.moved or await self.store.unfinished(root, 1)):
-                    choose_agent(self.driver.deployment, thread, turn)
+            await self._check_agent(turn, root)
             with suppress(Stale):
                 record = await self._queue(turn, root, None, sync=True)
                 break
         assert record is not None
         ticket.accept(record.id)
+
+    async def _check_agent(self, turn: Turn, root: str) -> None:
+        """Refuses at once a turn that no agent could take, unless work ahead of it may yet change the holder."""
+        deployment = self.driver.deployment
+        if turn.agent is None or not {turn.agent, turn.default} <= {None, *deployment.graph.entries}:
+            thread = await self.threads.load(turn.thread, turn.follows_moves)
+            if not (thread.moved or await self.store.unfinished(root, 1)):
+                choose_agent(deployment, thread, turn)
+            self.threads.give_back(thread)
 
     async def _begin_on_a_guess(self, turn: Turn, ticket: Ticket) -> bool:
         """Most turns find their thread idle and as this process last saw it, so they begin with no read."""
@@ -181,6 +187,7 @@ class Scheduler:
                 raise
             await appending.dismiss(self.driver, queued, "failed", Unbegun(error=Failure.of(error)))
             return "more"
+        self.threads.give_back(thread)
         return "idle"
 
     async def _continue(self, thread: Thread) -> Outcome:
