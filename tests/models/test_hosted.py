@@ -11,7 +11,7 @@ from handrail.definitions.model import model_name
 from handrail.errors import HandrailError
 from handrail.models import HostedModel, ModelError, Prices
 from tests.models.asking import ask, request
-from tests.models.servers import KEY, Raw, StrictServer, provider
+from tests.models.servers import KEY, Raw, StrictServer, library_model, provider
 
 BEDROCK = "bedrock:us.anthropic.claude-sonnet-4-6"
 
@@ -156,3 +156,36 @@ async def test_a_reply_that_gemini_stopped_for_no_stated_reason_is_not_an_answer
     async with provider("gemini") as server:
         server.script(Raw(200, {"candidates": [candidate]}))
         assert (await ask(server)).text == "OK."
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "prefix"),
+    [
+        ("responses", "openai:gpt-5.2", "OPENAI"),
+        ("anthropic", "anthropic:claude-sonnet-4-6", "ANTHROPIC"),
+        ("gemini", None, None),
+    ],
+)
+async def test_a_password_in_a_providers_address_is_refused_and_never_logged(kind, name, prefix, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    with StrictServer(kind) as server:
+        url = server.url.replace("//", "//ann:hunter2@")
+        if name:
+            monkeypatch.setenv(f"{prefix}_BASE_URL", url)
+            monkeypatch.setenv(f"{prefix}_API_KEY", KEY)
+        server.model = HostedModel(name or library_model(kind, url))
+        with pytest.raises(HandrailError, match=r"INVALID_CONFIG.*cannot hold a password.*extra_headers") as refused:
+            await ask(server)
+        await server.model.aclose()
+    assert "hunter2" not in f"{caplog.text} {refused.value}" and not server.requests
+
+
+async def test_a_key_with_a_line_end_is_named_and_not_billed(monkeypatch, caplog):
+    with StrictServer("responses") as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "hunter2\r")
+        server.model = HostedModel("openai:gpt-5.2", retries=0)
+        with pytest.raises(ModelError, match="API key") as failed:
+            await ask(server)
+        await server.model.aclose()
+    assert not failed.value.billed and "hunter2" not in f"{caplog.text} {failed.value}"

@@ -7,6 +7,7 @@ from base64 import b64encode
 import pytest
 from pydantic import BaseModel, TypeAdapter
 
+from handrail import HandrailError
 from handrail.messages import TURN_SPAN, Media, Message
 from handrail.models import ModelError, ToolSpec
 from tests.models.asking import HELLO, LOOKUP, Screen, ask, both_ways, exchange, request
@@ -145,6 +146,19 @@ async def test_settings_reach_the_provider(server, kind):
     if kind != "mistral":  # Its model here does not reason.
         await ask(server, settings={"reasoning": "low"})
         assert '"low"' in server.requests[1].raw.lower()
+
+
+async def test_an_agents_own_window_bounds_the_default_reply(server):
+    await ask(server, settings={"context_window": 4936})
+    assert "1234" in server.requests[0].raw
+
+
+@pytest.mark.parametrize("kind", ["compatible", "anthropic"])
+async def test_a_header_loses_its_line_end_and_one_that_cannot_be_sent_is_named(server):
+    await ask(server, settings={"extra_headers": {"X-Key": "hunter2\n"}, "max_retries": 0})
+    assert server.requests[0].headers["x-key"] == "hunter2"
+    with pytest.raises(HandrailError, match=r"INVALID_CONFIG.*the header X-Key must be one line"):
+        await ask(server, settings={"extra_headers": {"X-Key": "hunter\n2"}})
 
 
 @both_ways

@@ -11,6 +11,7 @@ from random import uniform
 from typing import Any, ClassVar, Generic, TypeVar
 from urllib.parse import urlsplit
 
+from handrail.definitions.addresses import checked_headers
 from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream
 from handrail.errors import HandrailError, ModelError, invalid_config, needs_extra
 from handrail.messages import Media, ToolCall, media_bytes, storable
@@ -148,22 +149,27 @@ class Adapter(Model, Generic[Client]):
 
     def _settings(self, request: ModelRequest) -> dict[str, Any]:
         self._check(request.settings)
-        return {key: value for key, value in request.settings.items() if value is not None and key != "context_window"}
+        settings = {key: value for key, value in request.settings.items() if value is not None}
+        settings.pop("context_window", None)
+        if "extra_headers" in settings:
+            settings["extra_headers"] = checked_headers(f'model "{self.name}"', settings["extra_headers"])
+        return settings
 
-    def _max_tokens(self, settings: Mapping[str, Any]) -> int:
+    def _max_tokens(self, request: ModelRequest, settings: Mapping[str, Any]) -> int:
         if "max_tokens" in settings:
             return int(settings["max_tokens"])
         reasons = any(
             settings[key] not in (False, "none") for key in settings if "reasoning" in key or "thinking" in key
         )
         most = _MAX_TOKENS_WITH_REASONING if reasons else _MAX_TOKENS
-        return min(most, self.context_window // 4) if self.context_window else most
+        window = request.settings.get("context_window") or self.context_window
+        return min(most, window // 4) if window else most
 
     def worst_cost(self, request: ModelRequest) -> int | None:
         if self._tariff is None:
             return None
         settings = self._settings(request)
-        max_tokens = self._max_tokens(settings)
+        max_tokens = self._max_tokens(request, settings)
         files = tuple(item for message in request.messages for item in message.media if self._takes(item))
         # No token of text is shorter than a byte, but a file's size says nothing of its tokens.
         text = max(0, request.size - media_bytes(files))
@@ -178,7 +184,7 @@ class Adapter(Model, Generic[Client]):
         async with self._connected() as client:
             settings = self._settings(request)
             if self._tariff and not self._free:
-                settings["max_tokens"] = self._max_tokens(settings)
+                settings["max_tokens"] = self._max_tokens(request, settings)
             prompt, reply, billed_before = await self._persist(client, request, settings, relay)
         text, calls = prompt.read(reply.text, reply.calls)
         if relay and text != reply.text:

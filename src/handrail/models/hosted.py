@@ -3,6 +3,7 @@
 import asyncio
 import re
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from handrail.definitions.model import ModelRequest, model_name
 from handrail.errors import invalid_config, needs_extra
@@ -75,7 +76,13 @@ class HostedModel(Adapter["LibraryModel"]):
     def _build_model(self) -> "LibraryModel":
         with needs_extra(self._extra, f'model "{self.name}"'):
             from handrail.models.hosted_format import build_model
-        return build_model(self._model) if isinstance(self._model, str) else self._model
+        model = build_model(self._model) if isinstance(self._model, str) else self._model
+        if urlsplit(model.base_url or "").username is not None:
+            raise invalid_config(
+                f'model "{self.name}": its provider\'s address is logged, so it cannot hold a password;'
+                ' put an Authorization header in "extra_headers" in the agent\'s settings'
+            )
+        return model
 
     async def _close(self, client: "LibraryModel") -> None:
         await client.__aexit__(None, None, None)

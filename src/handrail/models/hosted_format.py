@@ -176,6 +176,9 @@ def _failure(error: Exception, model: Model) -> Failure:
     # boto3's error comes through unwrapped, and boto3 may not be installed.
     if isinstance(error, exceptions.ModelAuthenticationError) or type(error).__name__ == "NoCredentialsError":
         return Failure("has no credentials that its provider accepts; check the API key or cloud profile")
+    # The HTTP library will not send such a header, and the clients report that as a broken connection.
+    if any(type(cause).__name__ == "LocalProtocolError" for cause in _causes(error)):
+        return Failure("was not asked: its API key or a header holds a line end or a space; check how it was copied")
     if isinstance(error, exceptions.ModelConnectionError) and error.phase in ("pool", "connect"):
         return failures.unreachable(server_of(model.base_url or "") or "its provider")
     if isinstance(error, exceptions.ContentFilterError):
@@ -204,6 +207,12 @@ def _http_failure(error: exceptions.ModelHTTPError, model: Model) -> Failure:
     if isinstance(error, exceptions.ModelUnavailableError | exceptions.ModelRateLimitError):
         return failures.busy(status, error.retry_after)
     return failures.http_failure(status, error.retry_after, error.body, _keys(model))
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    yield error
+    if error.__cause__:
+        yield from _causes(error.__cause__)
 
 
 def _keys(model: Model) -> Iterator[object]:
