@@ -1,3 +1,5 @@
+from typing import Literal
+
 import pytest
 
 from handrail import Agent, Context, Handoff, Runtime, ToolError, tool
@@ -59,6 +61,16 @@ async def test_assertions_fail_on_what_did_not_and_say_what_they_found(played):
             await assert_stored(runtime, result, **wrong)
     with pytest.raises(AssertionError, match=r"billing was sent .* in request 1, in messages\[0\]"):
         assert_never_sent(model, 'say "hi"', agent="billing")
+
+
+@pytest.mark.parametrize("text", ["Refunds the order.", "note", "platinum"])
+async def test_the_tools_and_the_answers_type_count_as_sent(text):
+    model = ScriptedModel([say('"platinum"')])
+    triage = Agent("triage", model=model, tools=[refund], output=Literal["platinum"])
+    async with Runtime([triage], store=":memory:") as runtime:
+        await runtime.run(triage, "Hello.")
+    with pytest.raises(AssertionError, match="triage was sent"):
+        assert_never_sent(model, text)
 
 
 async def test_an_assertion_with_nothing_to_look_at_does_not_pass(played):

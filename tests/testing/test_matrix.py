@@ -5,6 +5,7 @@ from pydantic import BaseModel
 
 from handrail import Agent, Ceiling, Check, Context, Contract, Handoff, HandrailError, Person, tool
 from handrail.engine import packets
+from handrail.integrations.a2a import RemoteAgent
 from handrail.testing import assert_contract, call
 
 
@@ -71,6 +72,13 @@ async def test_the_matrix_takes_a_router_a_typed_receiver_and_children():
     router = Agent("router", model="openai:never-called", must_handoff=True, handoffs=[edge, "front"])
     front = Agent("front", model="openai:never-called", handoffs=[router])
     assert await assert_contract(router, billing, input=Order(id=1), agents=[front])
+
+
+async def test_the_matrix_takes_a_graph_with_a_remote_agent():
+    remote = RemoteAgent("travel", url="http://127.0.0.1/never-called")
+    billing = Agent("billing", model="openai:never-called", handoffs=[remote])
+    triage = Agent("triage", model="openai:never-called", handoffs=[Handoff(billing, contract=Contract())])
+    assert await assert_contract(triage, billing)
 
 
 async def test_steps_that_give_no_passing_evidence_fail_with_the_gates_own_words():

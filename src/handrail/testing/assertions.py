@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from msgspec import json
+
 from handrail.definitions.agent import Agent, Child, agent_name
 from handrail.definitions.graph import FINISH_STAGE_TOOL, HANDOFF_TOOL
 from handrail.definitions.model import ModelRequest
@@ -104,6 +106,8 @@ def _requests(model: FunctionModel, agent: Agent[Any] | str | None) -> list[Mode
 
 def _texts(request: ModelRequest) -> Iterator[tuple[str, str]]:
     yield "its instructions", request.instructions
+    yield "its answer's schema", json.encode(request.output or {}, enc_hook=dict).decode()
+    yield from ((f"the tool {spec.name}", json.encode(spec, enc_hook=dict).decode()) for spec in request.tools)
     for index, message in enumerate(request.messages):
         where = f"messages[{index}] ({message.role})"
         yield where, message.content

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from handrail.definitions.agent import Agent, Child, Handoff, OnReject, Person
@@ -97,8 +97,10 @@ class Rig:
             # The model keeps its name, since grants hold it. The script's answers are plain text.
             self.models[name] = model = FunctionModel(self._respond, name=model_name(agent.model) or "")
             tools = [replace(t, agent=self._copy(t.agent)) if isinstance(t, Child) else t for t in agent.tools]
+            # A subclass, such as `RemoteAgent`, has a constructor of its own.
+            plain = Agent(**{field.name: getattr(agent, field.name) for field in fields(Agent)})
             copy = replace(
-                agent, model=model, tools=tools, handoffs=edges, output=str, must_handoff=False, output_guards=()
+                plain, model=model, tools=tools, handoffs=edges, output=str, must_handoff=False, output_guards=()
             )
             self._copies[name] = replace(copy, input=None, hooks=[*agent.hooks, self]) if name == self.source else copy
         return self._copies[name]
