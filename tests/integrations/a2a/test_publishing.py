@@ -98,6 +98,14 @@ async def test_a_subscriber_follows_an_approval_and_counts_as_one_of_the_hosts_s
     assert ending.status_update.status.state == TaskState.TASK_STATE_COMPLETED
 
 
+@pytest.mark.parametrize("media_type", ["{}; charset=utf-8", "Application/Vnd.Handrail.Packet+JSON"])
+async def test_a_packet_goes_to_the_gate_however_its_media_type_is_spelt(media_type):
+    packet = new_data_part(PACKET, media_type.format("application/vnd.handrail.packet+json"))
+    async with Billing().serving() as billing, client_of(billing) as client:
+        task = await send(client, "refund", packet)
+    assert (answer(task), billing.entry_model.requests) == ("Refunded.", [])
+
+
 async def test_a_repeated_message_or_packet_starts_nothing():
     async with Billing().serving() as billing, client_of(billing) as client:
         tasks = [await send(client, "refund", packet=PACKET, message_id=name) for name in ("one", "one", "two")]

@@ -16,7 +16,8 @@ from a2a.types import TaskState
 from a2a.utils import errors
 from a2a.utils.constants import PROTOCOL_VERSION_1_0, TERMINAL_TASK_STATES, VERSION_HEADER
 from google.protobuf.json_format import MessageToDict
-from msgspec import Struct, convert, to_builtins
+from msgspec import Struct, convert, json, to_builtins
+from msgspec.structs import replace
 
 from handrail.definitions.addresses import checked_headers
 from handrail.definitions.context import Context
@@ -55,11 +56,20 @@ class Parcel(Struct, frozen=True, omit_defaults=True):
 
 
 class Fault(Struct, frozen=True):
-    """The message arrived, and there is no answer."""
+    """The message arrived, and there is no answer. `news` is what an earlier task has said, for the next reply."""
 
     code: Literal["HANDOFF_REJECTED", "MODEL_FAILED", "TIMEOUT"]
     message: str
     reason: Reason | None = None
+    news: str = ""
+
+
+def fault_in(result: str) -> Fault | None:
+    """The fault that `Courier.deliver` returned, if it returned one."""
+    with suppress(ValueError, RecursionError):
+        if result.startswith('{"remoteFault"'):
+            return json.decode(result, type=dict[str, Fault])["remoteFault"]
+    return None
 
 
 class Unanswered(Exception):
@@ -165,8 +175,10 @@ class Courier:
         said = wire.text_of(task.status.message.parts)
         answer = (said or answer) if is_open else (answer or said)
         if fault := self._fault(task, answer):
-            return {"remoteFault": to_builtins(fault)}
-        return f"{news}\n\n{answer}" if news and news != answer else answer
+            return {"remoteFault": to_builtins(replace(fault, news=news))}
+        reply = f"{news}\n\n{answer}" if news and news != answer else answer
+        # The peer's words must not pass for a fault, whose message is shown as our own.
+        return f" {reply}" if fault_in(reply) else reply
 
     def _link(self, ctx: Context) -> _Link:
         packet = ctx.packet.packet_id if ctx.packet else None

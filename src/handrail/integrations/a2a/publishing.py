@@ -68,7 +68,7 @@ def _guarded(endpoint: Endpoint, agent: str, *, is_rpc: bool) -> Callable[..., A
         access.check_entry(agent)
         # Checked before anything begins, as every operation ends by reading a task.
         access.require("read", "operate")
-        if not request.headers.get("content-type", wire.JSON).partition(";")[0].strip().lower().endswith("json"):
+        if not wire.media_type(request.headers.get("content-type", wire.JSON)).endswith("json"):
             error = ContentTypeNotSupportedError(f"the request's Content-Type must be {wire.JSON}")
             if is_rpc:
                 return JSONResponse(build_error_response(None, error))

@@ -28,8 +28,8 @@ async def begin(runtime: Runtime, access: Access, entry: Node, message: a2a.Mess
     """The message's id is the turn's key, so a repeat gets the same run."""
     for part in message.parts:
         _check_part(part)
-    packets = [part for part in message.parts if part.media_type == wire.PACKET]
-    parts = [part for part in message.parts if part.media_type != wire.PACKET]
+    packets = [part for part in message.parts if wire.media_type(part.media_type) == wire.PACKET]
+    parts = [part for part in message.parts if wire.media_type(part.media_type) != wire.PACKET]
     key, terms = f"a2a {message.message_id}", MessageToDict(message.metadata).get(wire.EXTENSION)
     if not packets:
         if terms is not None:
@@ -56,7 +56,7 @@ def _check_part(part: a2a.Part) -> None:
         raise InvalidParamsError("each part needs text, data or raw bytes")
     if kind == "url":
         raise ContentTypeNotSupportedError("no address in a message is fetched; send the file's bytes")
-    media_type = part.media_type.partition(";")[0].strip().lower()
+    media_type = wire.media_type(part.media_type)
     if (media_type or kind == "raw") and not any(fnmatchcase(media_type, mode) for mode in INPUT_MODES):
         raise ContentTypeNotSupportedError(f"a part's media type must be one of {', '.join(INPUT_MODES)}")
 
@@ -86,7 +86,8 @@ async def _check_handed_over(runtime: Runtime, access: Access, entry: Node, thre
 def _input(parts: list[a2a.Part]) -> Any:
     if len(parts) == 1 and wire.is_json(parts[0]):
         return _value(parts[0])
-    media = [Media(part.media_type, part.raw, name=part.filename or None) for part in parts if part.HasField("raw")]
+    files = (part for part in parts if part.HasField("raw"))
+    media = [Media(wire.media_type(part.media_type), part.raw, name=part.filename or None) for part in files]
     text = wire.text_of(part for part in parts if not part.HasField("raw"))
     return [text, *media] if media else text
 

@@ -1,7 +1,6 @@
 """An agent in another service. Here it is an ordinary agent, whose model is code that sends and then repeats."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from msgspec import DecodeError, json
@@ -16,7 +15,7 @@ from handrail.definitions.shape import Shape
 from handrail.definitions.tool import Tool
 from handrail.errors import HandrailError, ModelError, ToolError, invalid_config
 from handrail.history.reference import as_reference
-from handrail.integrations.a2a.courier import UNFIT, Courier, Fault, Parcel
+from handrail.integrations.a2a.courier import UNFIT, Courier, Parcel, fault_in
 from handrail.messages import Message, ToolCall
 
 # The courier keeps to the timeout itself, since it knows whether the message has arrived.
@@ -128,11 +127,20 @@ class _Relay(Model):
             raise ModelError("a remote agent cannot be asked to mend its answer")
         if result.error:
             raise ModelError(result.content)
-        if fault := _fault_in(result):
+        if fault := fault_in(result.content):
             raise HandrailError(fault.code, fault.message, fault.reason)
+        text = "\n\n".join([*self._untold(request.messages[:-1]), result.content])
         if stream:
-            stream.write(result.content)
-        return ModelResponse(result.content, cost_micros=0)
+            stream.write(text)
+        return ModelResponse(text, cost_micros=0)
+
+    def _untold(self, messages: Sequence[Message]) -> list[str]:
+        """The news that came, since the last reply, in turns that failed."""
+        untold: list[str] = []
+        for result in messages:
+            if result.tool == self._send and not result.error:
+                untold = [*untold, fault.news] if (fault := fault_in(result.content)) else []
+        return list(filter(None, untold))
 
     def _parcel(self, request: ModelRequest) -> Parcel:
         """Whatever the other service has not yet been sent."""
@@ -181,20 +189,13 @@ class _Relay(Model):
     def _was_delivered(self, message: Message) -> bool:
         if message.tool != self._send or message.error:
             return False
-        fault = _fault_in(message)
+        fault = fault_in(message.content)
         return fault is None or fault.code != "HANDOFF_REJECTED"
 
     def _is_conversation(self, message: Message) -> bool:
         tools = [message.tool] if message.tool else [call.name for call in message.calls]
         is_plumbing = any(name == self._send or name.partition(".")[0] == HANDOFF_TOOL for name in tools)
         return message.kind in ("said", "reference") and not is_plumbing
-
-
-def _fault_in(result: Message) -> Fault | None:
-    with suppress(DecodeError, RecursionError):
-        if result.content.startswith('{"remoteFault"'):
-            return json.decode(result.content, type=dict[str, Fault])["remoteFault"]
-    return None
 
 
 def _read_brief(brief: Message | None) -> tuple[dict[str, Any] | None, Any]:

@@ -39,8 +39,13 @@ def media_part(media: Media) -> Part:
     return Part(raw=media.data, url=media.url, media_type=media.media_type, filename=media.name)
 
 
+def media_type(written: str) -> str:
+    """The type alone: neither its case nor its parameters make it another."""
+    return written.partition(";")[0].strip().lower()
+
+
 def is_json(part: Part) -> bool:
-    return part.HasField("data") or (part.HasField("text") and part.media_type in (JSON, PACKET))
+    return part.HasField("data") or (part.HasField("text") and media_type(part.media_type) in (JSON, PACKET))
 
 
 def text_of(parts: Iterable[Part]) -> str:
