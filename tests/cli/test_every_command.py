@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,7 @@ def test_a_missing_module_is_one_plain_line(shell, words):
         ("office:front", "", "is of type Agent"),
         ("other:runtime", "\n1 / 0", "ZeroDivisionError: division by zero (other.py, line 2)"),
         ("other:runtime", "def (", "SyntaxError: invalid syntax (other.py, line 1)"),
+        ("other:runtime", "raise SystemExit(0)", "SystemExit: 0 (other.py, line 1)"),
         ("other:runtime", "import absent", "No module named 'absent' (other.py, line 1)"),
         ("other:runtime", "raise OSError('postgresql://u:hunter22@db/x')", "postgresql://u:[redacted]@db"),
         ("other:runtime", "import handrail; handrail.Runtime([], store='x')", "at least one entry agent"),
@@ -115,6 +117,46 @@ def test_an_odd_value_for_any_parameter_gives_no_traceback_and_no_terminal_escap
                 given.append(f"{each.opts[0]}={value}" if each.param_type_name == "option" else value)
         result = CliRunner().invoke(app, [*words, *given], input="hello", catch_exceptions=False, color=True)
         assert "\x1b[2J" not in result.output, odd.name
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "chat office:runtime --principal",
+        "chat office:runtime --tenant",
+        "import office:runtime - --principal",
+        "import office:runtime - --tenant",
+        "import office:runtime - --holder",
+        "approve office:runtime w --by",
+        "serve office:runtime --a2a absent --authenticate",
+        "serve office:runtime --a2a absent --limits",
+    ],
+)
+def test_an_unset_shell_variable_does_not_pass_for_the_default(shell, words):
+    result = shell(*words.split(), "", input='[{"role": "user", "content": "Hi"}]', exits=2)
+    assert f"'{words.split()[-1]}': it is empty" in result.stderr
+    assert not Path("office.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [("graph office:runtime >&-", 0), ("check - <&-", 1), ("--help 1</dev/null", 1)],
+    ids=["no output", "no input", "unwritable output"],
+)
+def test_a_stream_that_cannot_be_used_gives_no_traceback(shell, line, status):
+    ran = subprocess.run(["sh", "-c", f'"$0" -m handrail.cli {line}', sys.executable], capture_output=True, text=True)
+    assert "Traceback" not in ran.stderr and ran.returncode == status
+
+
+def test_no_summary_in_the_list_of_commands_is_cut_short(shell):
+    for group in ([], ["store"], ["token"]):
+        assert "..." not in shell(*group, "--help").stdout.partition("Commands:")[2]
+
+
+def test_a_tokens_expiry_is_in_local_time_like_every_other(shell):
+    shell("token", "create", "office:runtime", "--principal", "ann", "--expires-in", "1d")
+    [token] = shell.json("token", "list", "office:runtime")
+    assert f"{datetime.fromtimestamp(int(token['expires_at']))}\n" in shell("token", "list", "office:runtime").stdout
 
 
 def test_every_command_is_in_the_manual():

@@ -41,6 +41,11 @@ def test_an_exported_thread_goes_on_in_another_store_under_its_edges(shell):
     assert len(shell.payments) == 1
 
 
+def test_a_dash_is_standard_output(shell):
+    shell.chat("hello")
+    assert json.loads(shell("export", "office:runtime", "t", "-o", "-").stdout) == exported(shell, "t")
+
+
 def test_images_and_files_survive_the_round_trip(shell):
     parts = [
         {"type": "text", "text": "See these"},

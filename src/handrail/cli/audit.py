@@ -48,10 +48,10 @@ def audit(
     entry: Annotated[Grants, typer.Option(metavar="AGENT", help="Look only from this entry agent.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """List the tools that each entry agent can ever reach, by which path, and past which approvals.
+    """List or check the tools that each entry agent can ever reach.
 
-    Nothing runs, and the store is not opened. A check that fails prints the path and exits 1. Options that take
-    a grant or an agent may be repeated.
+    Each comes with its path and the approvals on the way. Nothing runs, and the store is not opened. A check that
+    fails prints the path and exits 1. Options that take a grant or an agent may be repeated.
     """
     loaded, gated, forbidden = load_runtime(runtime), require_approval or [], forbid or []
     for grant in (*gated, *forbidden):

@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 from handrail import HandrailError, Principal, Runtime
-from handrail.cli.common import ByOption, RuntimeArgument, default_principal, echo, is_terminal, note, run_in
+from handrail.cli.common import (
+    ByOption,
+    RuntimeArgument,
+    default_principal,
+    echo,
+    is_terminal,
+    note,
+    run_in,
+    text_option,
+)
 from handrail.cli.conversation import Conversation, piped_lines
 from handrail.cli.narration import aside, print_wait
 from handrail.errors import if_found, suggestion
@@ -20,9 +29,9 @@ def chat(
         str | None, typer.Option(metavar="NAME", help="The entry agent of a new thread.  [default: the first]")
     ] = None,
     principal: Annotated[
-        str | None, typer.Option(metavar="SUBJECT", help="Whom you write as.  [default: the thread's own, or local]")
+        str | None, text_option("SUBJECT", "Whom you write as.  [default: the thread's own, or local]")
     ] = None,
-    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="The principal's tenant.")] = None,
+    tenant: Annotated[str | None, text_option("NAME", "The principal's tenant.")] = None,
     by: ByOption = None,
 ) -> None:
     """Talk to your agents, and see each handoff and the cost.

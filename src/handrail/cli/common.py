@@ -24,6 +24,18 @@ from handrail.errors import HandrailError, invalid_config, suggestion
 
 T = TypeVar("T")
 
+
+def text_option(metavar: str, help: str) -> Any:
+    """An option that cannot be empty, so that an unset shell variable does not pass for its default."""
+
+    def filled(value: str | None) -> str | None:
+        if value == "":
+            raise typer.BadParameter("it is empty")
+        return value
+
+    return typer.Option(metavar=metavar, help=help, callback=filled)
+
+
 RuntimeArgument = Annotated[
     str,
     typer.Argument(
@@ -32,11 +44,7 @@ RuntimeArgument = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ByOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Who answers, for the record.  [default: your login name]")
-]
-
-INTERRUPTED = 130
+ByOption = Annotated[str | None, text_option("NAME", "Who answers, for the record.  [default: your login name]")]
 
 # Control characters but tab and newline; marks that reorder, hide or break text; lone surrogates; tag characters.
 _UNSAFE = re.compile(
@@ -48,19 +56,19 @@ _UNSAFE = re.compile(
 class Commands(TyperGroup):
     """Ends any command that fails with one plain message."""
 
-    def invoke(self, ctx: Any) -> Any:
+    def main(self, *args: Any, **options: Any) -> Any:
         logging.lastResort = _PlainLog(logging.WARNING)
+        for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+            if getattr(sys, name) is None:  # The process was started with it closed.
+                setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
         try:
-            return super().invoke(ctx)
+            # Typer itself ends quietly on Ctrl-C, and when the reader has gone.
+            return super().main(*args, **options)
         except HandrailError as error:
             report(error)
-        except BrokenPipeError:
-            raise  # Typer ends quietly when the reader has gone.
         except OSError as error:
             note(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
-        except KeyboardInterrupt:
-            raise typer.Exit(INTERRUPTED) from None
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 class _PlainLog(logging.Handler):
@@ -100,7 +108,7 @@ def _imported(name: str) -> Any:
         return importlib.import_module(name)
     except HandrailError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A module's exit status must not pass for the command's.
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise invalid_config(f"there is no module {name} in {os.getcwd()}; run this from its folder") from error
         raise invalid_config(f"importing {name} failed: {_described(error)}") from error
@@ -156,7 +164,7 @@ def default_principal(runtime: Runtime) -> str:
 
 
 def is_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    return sys.stdin.isatty()
 
 
 async def read_input(runtime: Runtime, read: Callable[[], T]) -> T:

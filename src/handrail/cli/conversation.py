@@ -143,7 +143,7 @@ class Conversation:
 
 def piped_lines() -> Iterator[str]:
     """The lines of standard input that are not blank."""
-    for number, line in enumerate(sys.stdin.buffer if sys.stdin else (), 1):
+    for number, line in enumerate(sys.stdin.buffer, 1):
         try:
             if text := line.decode("utf-8-sig").strip():
                 yield text

@@ -23,6 +23,7 @@ from handrail.cli.common import (
     note,
     print_json,
     run_in,
+    text_option,
 )
 from handrail.cli.narration import counted
 from handrail.runtime.transcripts import read_transcript
@@ -54,7 +55,7 @@ def export(
         return {"thread": thread, "principal": info.principal, "holder": holders, "messages": messages}
 
     exported = run_in(runtime, read)
-    if output is None:
+    if output is None or output == Path("-"):
         return print_json(exported)
     with open(output, "x", encoding="ascii", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         print(json_text(exported), file=file)
@@ -101,16 +102,16 @@ def import_(
     file: Annotated[typer.FileBinaryRead, typer.Argument(metavar="FILE", help="JSON or JSONL; - is standard input.")],
     holder: Annotated[
         str | None,
-        typer.Option(
-            metavar="AGENTS",
-            help="An entry agent, or a path from one such as triage,billing.  [default: the file's, or the only entry]",
+        text_option(
+            "AGENTS",
+            "An entry agent, or a path from one such as triage,billing.  [default: the file's, or the only entry]",
         ),
     ] = None,
     principal: Annotated[
-        str | None, typer.Option(metavar="SUBJECT", help="Whose threads they are.  [default: the file's, or local]")
+        str | None, text_option("SUBJECT", "Whose threads they are.  [default: the file's, or local]")
     ] = None,
     tenant: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The principal's tenant.  [default: the file's, or default]")
+        str | None, text_option("NAME", "The principal's tenant.  [default: the file's, or default]")
     ] = None,
     thread: Annotated[
         str | None, typer.Option(metavar="ID", help="The id to give a single conversation.  [default: a new one]")

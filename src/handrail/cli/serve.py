@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.common import RuntimeArgument, echo, load, load_runtime, note
+from handrail.cli.common import RuntimeArgument, echo, load, load_runtime, note, text_option
 
 if TYPE_CHECKING:
     from handrail import Runtime
@@ -14,13 +14,13 @@ LOOPBACK = "127.0.0.1"
 
 
 def _named(help: str) -> Any:
-    return typer.Option(metavar="MODULE:NAME", help=help)
+    return text_option("MODULE:NAME", help)
 
 
 def serve(
     runtime: RuntimeArgument,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = LOOPBACK,
     channel: Annotated[list[str] | None, _named("A Slack or Webhook channel. May be repeated.")] = None,
     authenticate: Annotated[str | None, _named("Your own function from a request to a Caller.")] = None,
     limits: Annotated[str | None, _named("A HostLimits.")] = None,

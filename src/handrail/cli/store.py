@@ -16,7 +16,10 @@ def copy(
     source: Annotated[str, typer.Argument(metavar="FROM", help="A SQLite store's file.")],
     target: Annotated[str, typer.Argument(metavar="TO", help="The postgresql:// URL of an empty store.")],
 ) -> None:
-    """Copy a SQLite store to PostgreSQL, waiting runs included, and verify the copy."""
+    """Copy a SQLite store to PostgreSQL.
+
+    Waiting runs are included, and the copy is verified.
+    """
     from rich.console import Console
     from rich.progress import Progress
 

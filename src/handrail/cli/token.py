@@ -1,12 +1,12 @@
 """`handrail token`: the bearer tokens that a host accepts."""
 
 import re
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from handrail.cli.common import JsonOption, RuntimeArgument, echo, note, print_json, print_table, run_in
+from handrail.cli.narration import moment
 from handrail.errors import HandrailError, invalid_config
 
 if TYPE_CHECKING:
@@ -92,6 +92,6 @@ def _seconds(lifetime: str) -> float:
 
 def _row(token: "Token") -> tuple[str, ...]:
     who, ends = token.principal, token.expires_at
-    expiry = "never" if ends is None else f"{datetime.fromtimestamp(ends, UTC):%Y-%m-%d %H:%M} UTC"
+    expiry = "never" if ends is None else moment(ends)
     listed = (",".join(token.can), ",".join(token.agents))
     return token.id, who.tenant, who.subject, *listed, "expired" if token.is_expired else expiry

@@ -18,7 +18,10 @@ def worker(
         float, typer.Option(min=0, help="How long runs get to finish after SIGTERM, before others take them over.")
     ] = 25.0,
 ) -> None:
-    """Run enqueued turns from a PostgreSQL store, and continue those of dead workers."""
+    """Run enqueued turns from a PostgreSQL store.
+
+    It also continues those of dead workers.
+    """
     from handrail.workers import Worker
 
     runtime = load_runtime(target)

@@ -72,6 +72,13 @@ def test_keep_writes_over_nothing_of_the_users():
     assert Path("desk.py").read_text() == "mine"
 
 
+def test_keep_writes_no_password():
+    with StrictServer() as server:
+        url = server.url.replace("//", "//ann:hunter2@")
+        shown = handrail("demo", "--model", "m", "--base-url", url, "--keep", "kept", input="Hello", exits=1)
+    assert "hunter2" not in shown + "".join(path.read_text() for path in Path().rglob("*.py"))
+
+
 def test_a_wrong_model_option_is_one_plain_message():
     assert "needs --model" in handrail("demo", "--base-url", "http://127.0.0.1/v1", exits=1)
     assert "base_url= must be a whole address" in handrail("demo", "--model", "m", "--base-url", "nonsense", exits=1)

@@ -14,6 +14,7 @@ import typer
 from handrail import HandrailError
 from handrail.cli.common import echo, is_terminal, on_interrupt, read_input, run_in
 from handrail.cli.conversation import piped_lines
+from handrail.definitions.addresses import address_and_login
 
 if TYPE_CHECKING:
     from handrail.cli.demo.tour import Tour
@@ -59,6 +60,8 @@ def demo(
 
     if base_url is not None and not model:
         raise HandrailError("INVALID_INPUT", "--base-url needs --model, the model's name on that server")
+    if keep and base_url and address_and_login("--base-url", base_url)[1]:
+        raise HandrailError("INVALID_INPUT", "--keep writes --base-url to a file, so it cannot hold a password")
     if serve and sample:
         raise HandrailError("INVALID_INPUT", "give --serve or --sample, not both")
     with ExitStack() as stack:
@@ -99,7 +102,7 @@ async def _converse(tour: "Tour", sample: bool) -> None:
 
 def _has_input() -> bool:
     """A job runner may leave standard input open, and never write to it."""
-    return sys.platform == "win32" or bool(sys.stdin and select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0])
+    return sys.platform == "win32" or bool(select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0])
 
 
 def _prepare(folder: Path, module: str) -> None:
