@@ -45,6 +45,8 @@ async def test_a_key_and_an_address_pasted_with_a_line_end_work(local):
         {"api_key": "two\nlines"},
         {"timeout": 0},
         {"retries": -1},
+        {"retries": None},
+        {"context_window": True},
         {"context_window": "8k"},
         {"prices": (1, 2)},
     ],
@@ -73,6 +75,11 @@ async def test_retry_after_is_honoured_in_each_of_its_forms(local, waits):
     await ask(local, settings={"max_retries": 4})
     assert waits[:3] == [7, 1.5, 0]
     assert 2 <= waits[3] <= 4
+
+
+async def test_a_retry_after_that_is_no_real_date_is_ignored(local, waits):
+    local.script(Raw(503, headers={"Retry-After": "Fri, 31 Dec 99999 23:59:59 GMT"}))
+    assert (await ask(local)).text == "OK."
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,18 @@
 import asyncio
 from abc import abstractmethod
 from asyncio import sleep
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from random import uniform
 from typing import Any, ClassVar, Generic, TypeVar
 from urllib.parse import urlsplit
 
 from handrail.definitions.addresses import checked_headers
+from handrail.definitions.checks import check_count, check_seconds, check_type
 from handrail.definitions.model import Model, ModelRequest, ModelResponse, TextStream
-from handrail.errors import HandrailError, ModelError, invalid_config, needs_extra
+from handrail.errors import HandrailError, ModelError, needs_extra
 from handrail.messages import Media, ToolCall, media_bytes, storable
 from handrail.models.failures import Failure, log
 from handrail.models.prices import Prices, Tariff
@@ -33,18 +34,13 @@ _PREAMBLE_TOKENS = 1024
 _IMAGE_TOKENS = 50_000
 _LARGEST_WINDOW = 2_000_000
 
-# For each option and setting that Handrail itself reads: its type, its least value, and those two in words.
-_COUNT, _TOKENS = (int, 0, "a whole number, zero or more"), (int, 1, "a whole number of tokens")
-_RULES: dict[str, tuple[Any, float | None, str]] = {
-    "context_window": _TOKENS,
-    "max_tokens": _TOKENS,
-    "max_completion_tokens": _TOKENS,
-    "retries": _COUNT,
-    "max_retries": _COUNT,
-    "timeout": (int | float, 0.001, "seconds, more than zero"),
-    "prices": (Prices, None, "a handrail.models.Prices"),
-    "extra_body": (Mapping, None, "a dict"),
-    "extra_headers": (Mapping, None, "a dict"),
+# The settings that Handrail itself reads.
+_CHECKS: dict[str, Callable[[str, str, object], None]] = {
+    "max_tokens": partial(check_count, least=1),
+    "max_completion_tokens": partial(check_count, least=1),
+    "max_retries": check_count,
+    "timeout": check_seconds,
+    "extra_body": partial(check_type, kind=Mapping, wanted="a dict"),
 }
 
 
@@ -93,8 +89,12 @@ class Adapter(Model, Generic[Client]):
         self, name: str, context_window: int | None, prices: Prices | None, timeout: float, retries: int
     ) -> None:
         self.name = name
-        self._check({"context_window": context_window, "prices": prices, "timeout": timeout, "retries": retries})
+        self._owner = owner = f'model "{name}"'
+        check_type(owner, "prices=", prices, Prices | None, "a handrail.models.Prices")
+        check_seconds(owner, "timeout=", timeout)
+        check_count(owner, "retries=", retries)
         if context_window is not None:
+            check_count(owner, "context_window=", context_window, least=1)
             self.context_window = context_window
         self._prices = prices
         self._timeout = timeout
@@ -122,12 +122,12 @@ class Adapter(Model, Generic[Client]):
 
     @cached_property
     def _listed(self) -> Tariff | None:
-        with needs_extra(self._extra, f'model "{self.name}"'):
+        with needs_extra(self._extra, self._owner):
             return self._look_up()
 
     @cached_property
     def _tariff(self) -> Tariff | None:
-        with needs_extra(self._extra, f'model "{self.name}"'):
+        with needs_extra(self._extra, self._owner):
             return Tariff.given(self._prices) if self._prices else self._listed
 
     @cached_property
@@ -141,18 +141,13 @@ class Adapter(Model, Generic[Client]):
             return self._listed.context_window if self._listed else None
         return None
 
-    def _check(self, options: Mapping[str, Any]) -> None:
-        for key in options.keys() & _RULES.keys():
-            value, (kind, least, rule) = options[key], _RULES[key]
-            if value is not None and not (isinstance(value, kind) and (least is None or value >= least)):
-                raise invalid_config(f'model "{self.name}": {key}= is {rule}')
-
     def _settings(self, request: ModelRequest) -> dict[str, Any]:
-        self._check(request.settings)
         settings = {key: value for key, value in request.settings.items() if value is not None}
         settings.pop("context_window", None)
+        for key in settings.keys() & _CHECKS.keys():
+            _CHECKS[key](self._owner, f"settings[{key!r}]", settings[key])
         if "extra_headers" in settings:
-            settings["extra_headers"] = checked_headers(f'model "{self.name}"', settings["extra_headers"])
+            settings["extra_headers"] = checked_headers(self._owner, settings["extra_headers"])
         return settings
 
     def _max_tokens(self, request: ModelRequest, settings: Mapping[str, Any]) -> int:

@@ -60,7 +60,7 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
         return await asyncio.to_thread(self._build_client)
 
     def _build_client(self) -> "AsyncOpenAI":
-        with needs_extra(self._extra, f'model "{self.name}"'):
+        with needs_extra(self._extra, self._owner):
             import openai
 
             import handrail.models.chat_format  # noqa: F401

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from time import time
@@ -101,5 +102,7 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     for header, seconds in (("retry-after-ms", 0.001), ("retry-after", 1)):
         if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(header, "")):
             return float(value) * seconds
-    date = parsedate_tz(value)
-    return max(0.0, mktime_tz(date) - time()) if date else None
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(value):
+            return max(0.0, mktime_tz(date) - time())
+    return None

@@ -74,7 +74,7 @@ class HostedModel(Adapter["LibraryModel"]):
         return await model.__aenter__()
 
     def _build_model(self) -> "LibraryModel":
-        with needs_extra(self._extra, f'model "{self.name}"'):
+        with needs_extra(self._extra, self._owner):
             from handrail.models.hosted_format import build_model
         model = build_model(self._model) if isinstance(self._model, str) else self._model
         if urlsplit(model.base_url or "").username is not None:
