@@ -18,7 +18,7 @@ from handrail.cli.common import (
     print_json,
     run_in,
 )
-from handrail.cli.narration import Narrator, answer_in, print_outcome, print_wait
+from handrail.cli.narration import Narrator, answer_in, print_outcome, print_wait, takes_approval
 from handrail.errors import if_found
 
 WaitArgument = Annotated[str, typer.Argument(metavar="WAIT", help="The wait's id, from `handrail waits`.")]
@@ -46,7 +46,7 @@ def approve(
     """
 
     async def answer(runtime: Runtime, who: Principal, shown: Wait | None) -> Handle[Any]:
-        is_asked = shown and shown.kind in ("approval", "escalation") and is_terminal() and not (yes or digest or json)
+        is_asked = shown and takes_approval(shown) and is_terminal() and not (yes or digest or json)
         if is_asked and (await ask(runtime, "Approve this call? [y/N] ") or "").strip().lower() not in ("y", "yes"):
             note("Not approved. The wait stays open.")
             raise typer.Exit(1)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from handrail import Handle, HandrailError, Principal, Result, Runtime, Wait
 from handrail.cli.common import ask, echo, is_terminal, login_name, on_interrupt, read_input, report
-from handrail.cli.narration import Narrator, aside, counted, dollars, print_error, print_wait, speak
+from handrail.cli.narration import Narrator, aside, dollars, print_error, print_wait, speak, spent, takes_approval
 
 _HELP = """\
 /approve, /reject [REASON]  answer the call that waits
@@ -43,7 +43,7 @@ class Conversation:
 
     @property
     def pending(self) -> Wait | None:
-        return next((wait for wait in self.waits if wait.kind in ("approval", "escalation")), None)
+        return next(filter(takes_approval, self.waits), None)
 
     async def at_terminal(self) -> None:
         with suppress(ImportError):
@@ -124,9 +124,8 @@ class Conversation:
         if not self.pending:
             known = [cost for cost in self._costs.values() if cost is not None]
             total = f" ({dollars(sum(known))} in all)" if len(known) == len(self._costs) > 1 and any(known) else ""
-            spent = f"{counted(result.usage.model_calls, 'model call')}, {dollars(result.usage.cost_micros)}{total}"
             ending = f"{result.status}; " if result.status in ("failed", "cancelled") else ""
-            aside(f"[{ending}{result.agent} holds the conversation; {spent}]")
+            aside(f"[{ending}{result.agent} holds the conversation; {spent(result)}{total}]")
 
     @contextmanager
     def _cancellable(self, run: str) -> Iterator[None]:

@@ -41,6 +41,10 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def takes_approval(wait: Wait) -> bool:
+    return wait.kind in ("approval", "escalation")
+
+
 def call_of(wait: Wait) -> str:
     """The whole call behind a wait."""
     if wait.tool is None:
@@ -208,7 +212,7 @@ def print_wait(wait: Wait) -> None:
         "reason": wait.reason,
         "for": f"{wait.principal.subject} (tenant {wait.principal.tenant})",
         "wait": wait.id,
-        "digest": wait.digest if wait.kind in ("approval", "escalation") else "",
+        "digest": wait.digest if takes_approval(wait) else "",
         "next": "check what happened, then run `handrail resolve`" if wait.kind == "unknown_outcome" else "",
         "expires": moment(wait.expires_at) if wait.expires_at else "",
     }
@@ -217,9 +221,8 @@ def print_wait(wait: Wait) -> None:
             aside(f"  {name:<8}{value}", **({"bold": True} if name == "call" else {}))
 
 
-def summary(result: Result[Any]) -> str:
-    spent = f"{counted(result.usage.model_calls, 'model call')}, {dollars(result.usage.cost_micros)}"
-    return f"{result.status}: {' -> '.join(result.path) or result.agent or 'never began'}; {spent}"
+def spent(result: Result[Any]) -> str:
+    return f"{counted(result.usage.model_calls, 'model call')}, {dollars(result.usage.cost_micros)}"
 
 
 def print_error(result: Result[Any]) -> None:
@@ -228,7 +231,7 @@ def print_error(result: Result[Any]) -> None:
 
 
 def print_outcome(result: Result[Any]) -> None:
-    echo(f"{result.run} {summary(result)}")
+    echo(f"{result.run} {result.status}: {' -> '.join(result.path) or result.agent or 'never began'}; {spent(result)}")
     print_error(result)
     for wait in result.waiting:
         print_wait(wait)

@@ -21,13 +21,20 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 @app.command()
 def create(
     runtime: RuntimeArgument,
-    principal: Annotated[str, typer.Option(help="Whose token it is.")],
-    can: Annotated[str, typer.Option(help="Any of submit, read, approve and operate, with commas.")] = "submit,read",
+    principal: Annotated[str, typer.Option(metavar="SUBJECT", help="Whose token it is.")],
+    can: Annotated[
+        str, typer.Option(metavar="NAMES", help="Any of submit, read, approve and operate, with commas.")
+    ] = "submit,read",
     agents: Annotated[
-        str | None, typer.Option(help="Entry agents that it may start with, with commas. [default: today's]")
+        str | None,
+        typer.Option(
+            metavar="NAMES", help="Entry agents that it may start with, with commas.  [default: the present ones]"
+        ),
     ] = None,
-    tenant: Annotated[str, typer.Option(help="The principal's tenant.")] = "default",
-    expires_in: Annotated[str | None, typer.Option(help="Its lifetime, such as 90s, 12h or 30d.")] = None,
+    tenant: Annotated[str, typer.Option(metavar="NAME", help="The principal's tenant.")] = "default",
+    expires_in: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Its lifetime, such as 90s, 12h or 30d.")
+    ] = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
     from handrail import Principal
@@ -48,7 +55,7 @@ def create(
 @app.command("list")
 def list_tokens(
     runtime: RuntimeArgument,
-    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant's.")] = None,
     json: JsonOption = False,
 ) -> None:
     """List the tokens, without their secrets."""
@@ -69,7 +76,8 @@ def list_tokens(
 
 @app.command()
 def revoke(
-    runtime: RuntimeArgument, token: Annotated[str, typer.Argument(help="The token, or its id from `list`.")]
+    runtime: RuntimeArgument,
+    token: Annotated[str, typer.Argument(metavar="TOKEN", help="The token, or its id from `list`.")],
 ) -> None:
     """Revoke a token, on every host at once."""
     from handrail.host import Tokens

@@ -13,9 +13,14 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 def worker(
     target: RuntimeArgument,
-    concurrency: Annotated[int, typer.Option(min=1, help="How many conversations to work on at once.")] = 100,
+    concurrency: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many conversations to work on at once.")
+    ] = 100,
     drain_seconds: Annotated[
-        float, typer.Option(min=0, help="How long runs get to finish after SIGTERM, before others take them over.")
+        float,
+        typer.Option(
+            min=0, metavar="N", help="How long runs get to finish after SIGTERM, before others take them over."
+        ),
     ] = 25.0,
 ) -> None:
     """Run enqueued turns from a PostgreSQL store.
