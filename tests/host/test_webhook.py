@@ -158,6 +158,35 @@ async def test_two_hosts_on_one_store_answer_each_message_once(durable_store, cu
         assert heard == [f"triage heard: n{number}" for number in range(4)]
 
 
+async def test_a_host_leaves_another_tenants_replies_alone(customer, tmp_path):
+    store, other = str(tmp_path / "desk.db"), Customer()
+    customer.failures += [503] * 10_000
+    async with hosted(tmp_path, store, channels=[customer.channel()]) as site:
+        await customer.say(site.http, "1", "my private words")
+        await eventually(lambda: customer.attempts)
+    async with listening(other.app) as url:
+        theirs = Webhook("triage", secret=KEY, reply_url=url, tenant="other")
+        async with hosted(tmp_path, store, channels=[theirs]) as site:
+            for count in (1, 2, 3):
+                await other.say(site.http, str(count), "hi")
+                await other.hears(count)
+    assert await other.hears(3) == ["triage heard: hi"] * 3
+
+
+async def test_a_reply_that_its_channel_breaks_on_is_given_up_like_any_other(customer, tmp_path, monkeypatch):
+    class Brittle(Webhook):
+        async def deliver(self, address, reply):
+            if "poison" in reply.text:
+                raise ValueError
+            await super().deliver(address, reply)
+
+    monkeypatch.setattr(rounds, "GIVE_UP_SECONDS", 0.02)
+    async with hosted(tmp_path, channels=[Brittle("triage", secret=KEY, reply_url=customer.url)]) as site:
+        await customer.say(site.http, "1", "poison")
+        await customer.say(site.http, "2", "two")
+        assert await customer.hears(1) == ["triage heard: two"]
+
+
 async def test_each_store_write_may_fail_in_turn_and_the_message_is_still_answered_once(customer, desk, monkeypatch):
     for failing in range(1, 20):
         customer.replies.clear()

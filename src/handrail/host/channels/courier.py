@@ -72,7 +72,8 @@ class Courier:
     async def _sweep(self) -> None:
         """Finds what another host put in this one's mailboxes, and takes over those of hosts that are gone."""
         alive: dict[str | None, bool] = {None: False}
-        async for document in every_document(self._store, self._mailboxes.kind):
+        # Another tenant's host may have a channel of the same name, which replies to somewhere else.
+        async for document in every_document(self._store, self._mailboxes.kind, self._channel.tenant):
             box = decode(document.body)
             if box.owner != self._store.owner:
                 if box.owner not in alive:

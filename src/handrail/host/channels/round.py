@@ -4,16 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from msgspec import json
 from msgspec.structs import replace
 
 from handrail.errors import Code, HandrailError
-from handrail.host.channels.channel import Channel, Reply, TryLater, Undeliverable
+from handrail.host.channels.channel import Address, Channel, Reply, TryLater, Undeliverable
 from handrail.host.channels.mailbox import Mailbox, Mailboxes, Watch
 from handrail.host.disclosure import PLAIN_WORDS, public_event
-from handrail.host.refusals import log
+from handrail.host.refusals import log, log_setback
 from handrail.journal.events import Event
 from handrail.runtime.handle import Handle
 from handrail.runtime.runtime import Runtime
@@ -138,7 +139,7 @@ class Round:
     async def _deliver(self, box: Mailbox) -> None:
         reply, name = box.outbox[0], self._channel.name
         try:
-            await self._channel.deliver(box.address, reply)
+            await self._attempt(box.address, reply)
         except TryLater as trouble:
             if time.time() - (box.failing_since or time.time()) < GIVE_UP_SECONDS:
                 backoff = min(FIRST_RETRY_SECONDS * 2 ** min(box.attempts, 20), LONGEST_RETRY_SECONDS)
@@ -149,6 +150,15 @@ class Round:
         except Undeliverable as trouble:
             log.error("channel %s cannot deliver reply %s: %s", name, reply.id, trouble)
         return await self._change(lambda box: _strike(box, reply))
+
+    async def _attempt(self, address: Address, reply: Reply) -> None:
+        try:
+            await self._channel.deliver(address, reply)
+        except (TryLater, Undeliverable):
+            raise
+        except Exception as error:
+            log_setback(f"channel {self._channel.name} failed on reply {reply.id}", error)
+            raise TryLater(f"deliver raised {type(error).__name__}") from None
 
 
 def _watch(box: Mailbox, run: str) -> None:
@@ -169,17 +179,17 @@ def _strike(box: Mailbox, reply: Reply) -> None:
 
 
 def _reply_to(event: Event, watch: Watch) -> Reply | None:
-    name, source, data = f"{event.run}-{event.seq}", (event.agent, event.run), event.data
+    reply, data = partial(Reply, f"{event.run}-{event.seq}", agent=event.agent, run=event.run), event.data
     if event.type == "run.waiting":
         kinds = {wait["kind"] for wait in data["waiting"] if wait["id"] not in watch.waits}
         text = "A person will answer you here." if "person" in kinds else "A person has to check this first."
-        return Reply(name, "waiting", text, *source) if kinds else None
+        return reply("waiting", text) if kinds else None
     if data.get("error"):
-        return Reply(name, "error", _apology(data["error"]["code"]), *source)
+        return reply("error", _apology(data["error"]["code"]))
     said = data.get("text", data.get("output"))
     if said in (None, ""):
         return None
-    return Reply(name, "reply", said if isinstance(said, str) else json.encode(said).decode(), *source)
+    return reply("reply", said if isinstance(said, str) else json.encode(said).decode())
 
 
 def _apology(code: Code) -> str:
