@@ -241,9 +241,9 @@ def _path(*parts: str) -> str:
 
 
 def _as_header(key: str) -> str:
-    """A header takes only ASCII, and escaping a key could make it too long."""
+    """A header takes only ASCII with no space at either end, and escaping a key could make it too long."""
     check_identifier("a key", key)
-    return key if quote(key) == key else sha256(key.encode()).hexdigest()
+    return key if key.isascii() and key == key.strip() else sha256(key.encode()).hexdigest()
 
 
 def _page(after: str | None, limit: int) -> dict[str, Any]:

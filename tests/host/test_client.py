@@ -56,6 +56,14 @@ async def test_a_request_whose_answer_was_lost_is_sent_again_and_runs_once(site)
     assert (run.id.encode() in lost[0], len(site.desk.model.requests)) == (True, 1)
 
 
+async def test_a_key_is_the_same_key_however_it_is_sent(site):
+    ann, key = await site.user(), "order:17 of ann@example.com"
+    first = await ann.post("/v1/runs", {"agent": "triage", "input": "hi"}, headers={"Idempotency-Key": key})
+    async with Client(site.url, ann.token) as client:
+        assert (await client.start("triage", "hi", key=key)).id == first["run"]
+        assert (await client.start("triage", "hi", key=f"{key} ")).id != first["run"]
+
+
 async def test_it_waits_out_a_rate_limit(tmp_path):
     limits = HostLimits(requests_per_second=2, burst=1)
     async with hosted(tmp_path, limits=limits) as site, Client(site.url, await site.token()) as client:
