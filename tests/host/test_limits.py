@@ -4,6 +4,7 @@ import socket
 from contextlib import AsyncExitStack
 
 import pytest
+from fastapi import APIRouter, Request
 
 from handrail import HandrailError
 from handrail.host import HostLimits, api, limits
@@ -51,6 +52,21 @@ async def test_a_body_with_too_many_values_is_413_but_commas_in_text_are_not_val
     refused = await ann.ask("POST", "/v1/ai-sdk/triage", {"id": "t", "messages": [{}] * 20_000})
     assert (refused.status_code, "20,000 values" in refused.text) == (413, True)
     assert (await ann.run("a," * 30_000))["status"] == "completed"
+
+
+async def test_json_is_known_by_what_it_holds_and_not_by_its_label(tmp_path):
+    router = APIRouter()
+
+    @router.post("/upload")
+    async def upload(request: Request) -> int:
+        return len(await request.body())
+
+    async with hosted(tmp_path, routers=[router]) as site:
+        table = await site.http.post("/upload", content=b"a,b\n" * 30_000, headers={"Content-Type": "text/csv"})
+        form = {"Content-Type": "application/x-www-form-urlencoded"}
+        deep = [("\n" + "[" * 65).encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32-be")]
+        refused = {(await site.http.post("/upload", content=body, headers=form)).status_code for body in deep}
+    assert (table.status_code, refused) == (200, {422})
 
 
 async def test_json_that_is_sent_as_a_form_is_told_so(site):

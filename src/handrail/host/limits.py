@@ -20,7 +20,6 @@ from handrail.host.refusals import Refusal, response_to
 
 BODY_SECONDS = 60.0
 
-_FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 _NOT_STRUCTURE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{},]++', re.DOTALL)
 
 
@@ -118,8 +117,9 @@ class BoundedBodies:
             body += message.get("body", b"")
             self._check_size(len(body))
             more = message.get("more_body", False)
-        if headers.get("content-type", "").partition(";")[0] not in _FORMS:
-            self._check_structure(body.decode(json.detect_encoding(body), "replace"))
+        # A route may parse JSON whatever the Content-Type says, and may take uploads that are not JSON at all.
+        if (text := body.decode(json.detect_encoding(body), "replace").lstrip()).startswith(("[", "{")):
+            self._check_structure(text)
         return {"type": "http.request", "body": bytes(body)}
 
     def _check_size(self, size: int) -> None:
