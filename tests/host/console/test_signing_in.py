@@ -161,3 +161,10 @@ async def test_pages_count_against_the_hosts_rate(desk):
     app = create_app(desk.runtime, limits=HostLimits(requests_per_second=0.001, burst=1))
     refused = await (await Visitor(app).by_link(desk.runtime)).get("inbox")
     assert refused.status_code == 429 and "retry-after" in refused.headers
+
+
+async def test_signing_in_counts_against_the_hosts_rate(desk):
+    app = create_app(desk.runtime, limits=HostLimits(requests_per_second=0.001, burst=1))
+    token, visitor = await Tokens(desk.runtime).create(CUSTOMER), Visitor(app)
+    visitor.follow_redirects = False
+    assert [(await visitor.submit("sign-in", token=token)).status_code for _ in range(2)] == [303, 429]

@@ -37,7 +37,7 @@ async def sign_in(request: Request, token: Annotated[str, Form()] = "", next: An
     caller = None if host.authenticate else await host.tokens.verify(token)
     if caller is None:
         return _form(request, next, "That token is unknown, revoked or expired.")
-    if caller.can.isdisjoint(("operate", "read")):
+    if not host.admit(request, caller).may_read:
         return _form(request, next, "That token can read nothing. Staff need operate; a chat needs submit and read.")
     return await _enter(request, Session(caller, token_id=host.tokens.id_of(token)), next)
 
