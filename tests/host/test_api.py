@@ -2,11 +2,13 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 from fastapi import APIRouter, FastAPI
 
-from handrail import Principal
+from handrail import Agent, Person, Principal, Runtime, tool
 from handrail.host import Caller, CallerAccess, Tokens, create_app, serving, sse
+from handrail.testing import FunctionModel, say
 from tests.host.desk import SECRET, Desk
 from tests.host.serving import Visitor, eventually, hosted, http_to, listening
 
@@ -112,6 +114,41 @@ async def test_a_token_starts_only_with_the_entry_agents_that_it_names(site):
         assert (await ann.ask("POST", "/v1/threads/u/messages", {"default": agent, "input": "hi"})).status_code == 403
     assert (await narrow.ask("POST", "/v1/threads/t/messages", {"input": "hi"})).status_code == 403
     assert await narrow.get("/v1/tools") == []
+
+
+@pytest.mark.parametrize("way_in", ["a shared person", "a child"])
+async def test_a_token_does_not_reach_another_entry_agent_through(way_in):
+    @tool(effect="read")
+    def salaries() -> str:
+        """Lists the salaries."""
+        return ""
+
+    model, staff = FunctionModel(lambda request: say("Hello.")), Person("staff")
+    if way_in == "a child":
+        admin = Agent("admin", model=model, description="Payroll.", tools=[salaries])
+        faq = Agent("faq", model=model, tools=[admin.as_tool()])
+    else:
+        admin = Agent("admin", model=model, tools=[salaries], handoffs=[staff])
+        faq = Agent("faq", model=model, handoffs=[staff])
+    async with Runtime([admin, faq], store=":memory:") as runtime:
+        await runtime.run("admin", "hi", thread="t", principal="ann")
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(runtime)), base_url="http://h") as http:
+            narrow = Visitor(http, await Tokens(runtime).create(Caller("ann", ["submit", "read"], ["faq"])))
+            assert (await narrow.ask("POST", "/v1/threads/t/messages", {"input": "hi"})).status_code == 403
+            assert ("salaries" in [each["name"] for each in await narrow.get("/v1/tools")]) == (way_in == "a child")
+
+
+async def test_a_token_cannot_queue_behind_an_agent_that_it_may_not_talk_to(site):
+    ann, narrow = await site.user(), await site.user(agents=["faq"])
+    await site.runtime.run("faq", "hi", thread="t", principal="ann")
+    await ann.post("/v1/runs", {"agent": "triage", "input": "slowly", "thread": "t"})
+    assert (await narrow.ask("POST", "/v1/threads/t/messages", {"input": "hi"})).status_code == 403
+
+
+async def test_naming_an_entry_agent_does_not_reach_a_person_that_it_does_not_lead_to(site):
+    ann, narrow = await site.user(), await site.user(agents=["faq"])
+    await ann.run("human please", thread="t")
+    assert (await narrow.ask("POST", "/v1/runs", {"agent": "faq", "input": "hi", "thread": "t"})).status_code == 403
 
 
 async def test_tools_include_direct_transfers_with_their_grant(site):

@@ -155,6 +155,34 @@ async def test_a_run_that_is_erased_while_it_is_watched_ends_with_an_error(site)
         assert "NOT_FOUND" in (await stream.until("error"))[-1]["errorText"]
 
 
+async def test_resuming_an_old_chat_reads_no_more_than_a_young_one(site, monkeypatch):
+    ann, rows, read = await site.user(), site.runtime.store.rows, []
+
+    async def counted(*where):
+        read.extend(found := await rows(*where))
+        return found
+
+    monkeypatch.setattr(site.runtime.store, "rows", counted)
+    counts = []
+    for _ in range(2):
+        for _ in range(40):
+            await site.runtime.run("triage", "hi", thread="t", principal="ann")
+        read.clear()
+        assert (await ann.ask("GET", f"{AI_SDK}/t/stream")).status_code == 204
+        counts.append(len(read))
+    assert counts[0] == counts[1]
+
+
+async def test_a_user_with_very_many_open_waits_can_still_write_past_their_approval(site):
+    for _ in range(1000):
+        await site.runtime.run("triage", "human", principal="ann")
+    ann = await site.user()
+    first = await site.runtime.run("triage", "close it", thread="t", principal="ann")
+    async with ann.stream(AI_SDK, ai_sdk("never mind")) as stream:
+        assert (await site.runtime.inspect(first.run)).status == "cancelled"
+        assert text_of(await stream.until(None)) == "billing heard: never mind"
+
+
 @BOTH
 async def test_each_reply_of_a_person_is_told_once(site, path, chat):
     ann, lead = await site.user(), await site.staff()

@@ -6,14 +6,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from handrail.definitions.agent import Child
-from handrail.definitions.graph import Node
+from handrail.definitions.graph import Graph, Node
 from handrail.definitions.policy import Principal
 from handrail.engine.opening import IfWaiting
 from handrail.errors import HandrailError, if_found
 from handrail.host.caller import Caller, Capability
 from handrail.host.disclosure import public_event, public_messages, public_result, public_turn, public_wait
 from handrail.journal.events import AuditRecord, Event
-from handrail.journal.values import Wait
+from handrail.journal.values import UNDER_WAY, Wait
 from handrail.messages import Message
 from handrail.runtime.handle import Handle
 from handrail.runtime.latest import TurnRecord
@@ -24,7 +24,6 @@ from handrail.wire import ToolView
 
 # A channel's thread has an id that can be worked out, so no caller may take it first.
 CHANNEL_THREADS = "channel-"
-_MOST_WAITS = 1000
 
 
 class Access:
@@ -135,10 +134,8 @@ class Access:
     async def unfinished_run(self, thread: str) -> str | None:
         """The run that is under way or waits in a conversation of the caller's own."""
         self.require("read", "operate")
-        if info := await self._after_moves(thread):
-            for last in (await self._runtime.timeline(info.id))[-1:]:
-                return None if last.type == "run.completed" else last.run
-        return None
+        last = await self._last_run(await self._after_moves(thread))
+        return last.run if last and last.status in UNDER_WAY else None
 
     async def thread(self, thread: str) -> ThreadInfo:
         self.require("read", "operate")
@@ -182,14 +179,14 @@ class Access:
 
     async def waits_on(self, thread: str) -> list[Wait]:
         """The open waits in a conversation of the caller's own."""
-        info = await self._after_moves(thread)
-        waits = await self.waits(subject=info.principal.subject, limit=_MOST_WAITS) if info else []
-        return [wait for wait in waits if info and wait.thread == info.id]
+        self.require("read", "operate")
+        last = await self._last_run(await self._after_moves(thread))
+        return self._shown(last).waiting if last else []
 
     def tools(self) -> list[ToolView]:
         self.require("read", "operate")
         graph, is_staff = self._runtime.graph, self.caller.is_staff
-        names = graph.nodes if is_staff else graph.reachable(self.entry_agents)
+        names = graph.nodes if is_staff else _led_to(graph, self.entry_agents, through_children=True)
         tools = [tool for name in names for tool in _declared_by(graph.nodes[name])]
         return tools if is_staff else [replace(tool, description=None) for tool in tools]
 
@@ -236,14 +233,25 @@ class Access:
             info = later
         return info
 
+    async def _last_run(self, info: ThreadInfo | None) -> Result[Any] | None:
+        turns = await self._runtime.turns(info.id, limit=1) if info else []
+        return turns[0].result if turns else None
+
     async def _check_thread(self, thread: str, goes_to_holder: bool, may_create: bool) -> None:
         """A caller goes on only with a holder that one of their own entry agents could have led to."""
-        graph, info = self._runtime.graph, await self._after_moves(thread)
+        graph, entries, info = self._runtime.graph, self.entry_agents, await self._after_moves(thread)
         if info is None:
             if not may_create or thread.startswith(CHANNEL_THREADS):
                 raise _no_such("thread", thread)
-        elif goes_to_holder and info.holder in graph.nodes and info.holder not in graph.reachable(self.entry_agents):
-            raise HandrailError("PERMISSION_DENIED", f"thread {thread} is held by an agent that you may not talk to")
+        elif len(entries) < len(graph.entries):
+            # A thread's record has its holder only as it was when a run last stopped.
+            last = await self._last_run(info)
+            holder = graph.nodes.get(last.agent if last and last.status in UNDER_WAY else info.holder or "")
+            # A person who holds a thread is given every message, whichever agent it names.
+            if holder and (goes_to_holder or holder.is_person) and holder.name not in _led_to(graph, entries):
+                raise HandrailError(
+                    "PERMISSION_DENIED", f"thread {thread} is held by an agent that you may not talk to"
+                )
 
     async def _owner_of(self, run: str) -> Principal:
         return await self._covered_owner("run", run) if self.caller.is_staff else self.caller.principal
@@ -271,6 +279,17 @@ class Access:
         return result if self.caller.is_staff else public_result(result)
 
 
+def _led_to(graph: Graph, entries: list[str], *, through_children: bool = False) -> list[str]:
+    """Not `Graph.reachable`, which follows a person's ways back to every entry agent that shares them."""
+    names = list(entries)
+    for name in names:
+        node = graph.nodes[name]
+        onward = [target for target, edge in node.edges.items() if not edge.back_only]
+        onward += [child.name for child in node.children if through_children]
+        names += [each for each in dict.fromkeys(onward) if each not in names]
+    return names
+
+
 def _declared_by(node: Node) -> Iterator[ToolView]:
     for name, tool in node.tools.items():
         if isinstance(tool, Child):
@@ -280,7 +299,9 @@ def _declared_by(node: Node) -> Iterator[ToolView]:
     for target, edge in node.edges.items():
         if not edge.back_only:
             description = edge.handoff.description or edge.target.agent.description
-            yield ToolView(f"handoff.{target}", "transfer", node.name, edge.grant, None, target, description)
+            yield ToolView(
+                f"handoff.{target}", "transfer", node.name, edge.grant, target=target, description=description
+            )
 
 
 def _no_such(kind: str, name: str) -> HandrailError:
