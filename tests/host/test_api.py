@@ -230,6 +230,20 @@ async def test_a_token_stops_working_when_it_expires_is_revoked_or_its_principal
         assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
 
 
+@pytest.mark.parametrize(
+    "later", [Caller("lead", ["read"]), Caller("another", ["operate"])], ids=["demoted", "replaced"]
+)
+async def test_a_stream_ends_once_its_reader_is_no_longer_who_they_were(tmp_path, monkeypatch, later):
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.02)
+    callers = [Caller("lead", ["operate"])]
+    async with hosted(tmp_path, authenticate=lambda request: callers[-1]) as site:
+        result = await site.runtime.run("triage", "refund it", principal="ann")
+        async with Visitor(site.http, "unused").stream(f"/v1/runs/{result.run}/events") as stream:
+            await stream.until("run.waiting")
+            callers.append(later)
+            assert await stream.until(None) == []
+
+
 async def test_it_mounts_in_another_app_with_that_apps_authentication_and_routes(tmp_path):
     def authenticate(request):
         name = request.headers.get("x-user")

@@ -6,6 +6,7 @@ import pytest
 from ag_ui.core import Event
 from pydantic import TypeAdapter
 
+from handrail.host import Tokens, sse
 from tests.host.desk import SECRET
 from tests.host.serving import eventually
 
@@ -153,6 +154,24 @@ async def test_a_run_that_is_erased_while_it_is_watched_ends_with_an_error(site)
         await stream.until("data-wait")
         await site.runtime.erase("ann")
         assert "NOT_FOUND" in (await stream.until("error"))[-1]["errorText"]
+
+
+@BOTH
+@pytest.mark.parametrize("cause", ["shutdown", "revoked token"])
+async def test_a_response_that_is_cut_short_ends_with_an_error(site, monkeypatch, path, chat, cause):
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.02)
+    ann = await site.user()
+    async with ann.stream(path, chat("slowly")) as stream:
+        await stream.until("STEP_STARTED" if path == AG_UI else "message-metadata")
+        if cause == "shutdown":
+            site.host.wind_down()
+        else:
+            await Tokens(site.runtime).revoke(ann.token)
+        rest = await stream.until(None)
+    assert [event["type"] for event in rest][-1:] in (["RUN_ERROR"], ["error"])
+    site.desk.gate.touch()
+    assert text_of(await (await site.user()).events(path, chat("slowly"))) == "triage heard: slowly"
+    assert len(site.desk.model.requests) == 1
 
 
 async def test_resuming_an_old_chat_reads_no_more_than_a_young_one(site, monkeypatch):

@@ -59,7 +59,7 @@ class Host:
         if caller is None:
             raise unauthenticated("the request has no valid credentials; send Authorization: Bearer <token>")
         self.meter.admit(caller.principal)
-        request.state.is_staff = caller.is_staff
+        request.state.handrail_caller = caller
         return Access(self.runtime, caller)
 
     @asynccontextmanager

@@ -50,6 +50,11 @@ def status_of(error: HandrailError) -> int:
     return error.status if isinstance(error, Refusal) else _STATUSES.get(error.code, 422)
 
 
+def is_from_staff(request: Request) -> bool:
+    caller = getattr(request.state, "handrail_caller", None)
+    return caller is not None and caller.is_staff
+
+
 def message_of(error: HandrailError, is_staff: bool) -> str:
     """What a caller is told of a request that was refused. What is kept from them goes to the log."""
     if is_staff or error.code not in _INTERNAL:
@@ -66,7 +71,7 @@ def response_to(error: HandrailError, is_staff: bool = False) -> JSONResponse:
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(HandrailError)
     async def refused(request: Request, error: HandrailError) -> JSONResponse:
-        return response_to(error, getattr(request.state, "is_staff", False))
+        return response_to(error, is_from_staff(request))
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:

@@ -1,7 +1,7 @@
 """Server-sent events. A stream pulls its next frame only once the last is sent, so a slow reader queues nothing."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from handrail.definitions.policy import Principal
 from handrail.errors import HandrailError
+from handrail.host.caller import Caller
 from handrail.host.host import Host
 from handrail.host.refusals import log
 
@@ -28,7 +29,8 @@ def frame(data: Any, *, id: int | None = None) -> bytes:
 class EventStream(Response):
     """Sends `frames` until they end, the reader leaves or the host winds down. Past the limits it is 429.
 
-    Given the `request`, it also ends at the first heartbeat after the caller's credentials have lapsed.
+    It also ends at the first heartbeat at which `identify`, by default the host's, no longer finds the caller that
+    the request was admitted as. However it ends, `last_words` gives what is sent last.
     """
 
     media_type = "text/event-stream"
@@ -40,7 +42,9 @@ class EventStream(Response):
         frames: AsyncGenerator[bytes, None],
         headers: Mapping[str, str] | None = None,
         *,
-        request: Request | None = None,
+        request: Request,
+        identify: Callable[[Request], Awaitable[Caller | None]] | None = None,
+        last_words: Callable[[], bytes] = bytes,
     ) -> None:
         self.status_code, self.background = 200, None
         self.init_headers({**_HEADERS, **(headers or {})})
@@ -48,6 +52,8 @@ class EventStream(Response):
         self._principal = principal
         self._frames = frames
         self._request = request
+        self._identify = identify or host.identify
+        self._last_words = last_words
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._host.meter.stream(self._principal):
@@ -66,13 +72,15 @@ class EventStream(Response):
                 departure.cancel()
             if pump.done() and not pump.cancelled():
                 pump.result()
-            await send({"type": "http.response.body", "body": b""})
+            await send({"type": "http.response.body", "body": self._last_words()})
 
     async def _is_still_allowed(self) -> bool:
         try:
-            return self._request is None or await self._host.identify(self._request) is not None
+            now = await self._identify(self._request)
         except (HandrailError, HTTPException):
             return False
+        then: Caller = self._request.state.handrail_caller
+        return now is not None and now.principal == then.principal and now.can >= then.can
 
     async def _pump(self, send: Send) -> None:
         try:

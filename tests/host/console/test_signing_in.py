@@ -5,10 +5,12 @@ import pytest
 from fastapi import FastAPI
 
 from handrail import HandrailError, Principal
-from handrail.host import Caller, HostLimits, Tokens, create_app
+from handrail.host import Caller, HostLimits, Tokens, create_app, sse
 from handrail.host.console import sign_in_link
 from tests.host.console.desk import Desk
 from tests.host.console.visitor import CUSTOMER, STAFF, Visitor, words
+from tests.host.desk import Desk as SlowDesk
+from tests.host.serving import eventually
 
 
 @pytest.fixture
@@ -50,6 +52,21 @@ async def test_a_token_signs_in_until_it_is_revoked_and_leads_to_the_page_asked_
     assert (await visitor.submit("sign-in", token=f" {token}\n", next="agents")).url.path == "/agents"
     await Tokens(desk.runtime).revoke(token)
     assert not await is_signed_in(visitor)
+
+
+@pytest.mark.parametrize("ending", ["revoke", "sign out"])
+async def test_live_text_ends_with_the_session(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.02)
+    desk = SlowDesk(":memory:", tmp_path)
+    app, token = create_app(desk.runtime), await Tokens(desk.runtime).create(STAFF)
+    visitor, run = Visitor(app), await desk.runtime.start("triage", "slowly", principal="ann")
+    await visitor.submit("sign-in", token=token)
+    text = asyncio.create_task(visitor.get("text", params={"run": run.id}))
+    await eventually(lambda: app.state.host.meter.open_streams)
+    await (Tokens(desk.runtime).revoke(token) if ending == "revoke" else visitor.submit("sign-out"))
+    assert (await text).status_code == 200
+    desk.gate.touch()
+    await run.result()
 
 
 async def test_neither_the_cookie_nor_the_store_holds_a_secret_that_would_serve_again(tmp_path):

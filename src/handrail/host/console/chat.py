@@ -9,7 +9,7 @@ from handrail.errors import HandrailError
 from handrail.host.console.rendering import address
 from handrail.host.console.staff import Place
 from handrail.host.console.story import previews, read_story
-from handrail.host.console.visit import ConsoleRoute, SignedIn, Typed, go_to
+from handrail.host.console.visit import ConsoleRoute, SignedIn, Typed, go_to, identify
 from handrail.host.sse import EventStream, frame
 
 router = APIRouter(route_class=ConsoleRoute)
@@ -59,4 +59,4 @@ async def live_text(visit: SignedIn, run: str, after: Place = None, as_customer:
         async for event in access.events(handle, after or 0, through_waits=False):
             yield frame({"agent": event.agent, "text": event.data["text"]} if event.type == "text.delta" else {})
 
-    return EventStream(visit.host, access.caller.principal, frames())
+    return EventStream(visit.host, access.caller.principal, frames(), request=visit.request, identify=identify)

@@ -17,9 +17,9 @@ from handrail.errors import HandrailError
 from handrail.host.access import Access
 from handrail.host.caller import Caller
 from handrail.host.console.rendering import address, templates
-from handrail.host.console.sessions import find_session, new_secret
+from handrail.host.console.sessions import Session, find_session, new_secret
 from handrail.host.host import Host
-from handrail.host.refusals import Refusal, message_of, status_of, unauthenticated
+from handrail.host.refusals import Refusal, is_from_staff, message_of, status_of, unauthenticated
 
 _COOKIE = "handrail_console"
 _HEADERS = {
@@ -62,17 +62,23 @@ class Visit:
         return response
 
 
-async def _visit(request: Request) -> Visit:
+async def identify(request: Request) -> Caller | None:
+    return (await _signed_in(request))[0]
+
+
+async def _signed_in(request: Request) -> tuple[Caller | None, Session | None]:
     host = Host.of(request)
     session = await find_session(host.runtime.store, secret_of(request))
     if session and session.token_id and host.authenticate:
         session = None  # It dates from before the application's own function took the place of tokens.
     if session is None:
-        caller = await host.identify(request)
-    elif session.token_id:
-        caller = await host.tokens.caller_of(session.token_id)
-    else:
-        caller = session.caller
+        return await host.identify(request), None
+    return (await host.tokens.caller_of(session.token_id) if session.token_id else session.caller), session
+
+
+async def _visit(request: Request) -> Visit:
+    host = Host.of(request)
+    caller, session = await _signed_in(request)
     if caller is None:
         raise unauthenticated("you are not signed in; sign in from another tab, then try again")
     access = host.admit(request, caller)
@@ -154,7 +160,7 @@ async def _refused(request: Request, error: HandrailError) -> Response:
         return go_to(address("sign-in", next=None if _here(request) == "./" else _here(request)))
     form = await request.form() if is_form else {}
     typed = [form[name] for name in ("text", "input", "packet") if form.get(name)]
-    message = message_of(error, getattr(request.state, "is_staff", False))
+    message = message_of(error, is_from_staff(request))
     response = render(request, "problem", status, message=message, typed=typed)
     response.headers.update((error.headers or {}) if isinstance(error, Refusal) else {})
     return response

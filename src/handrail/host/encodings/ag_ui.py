@@ -16,15 +16,14 @@ from handrail.host.encodings.chat import (
     TEXT_ONLY,
     Frames,
     Place,
-    Telling,
     admit_chat,
     call_name,
     only_run,
+    respond,
     take_message,
 )
-from handrail.host.host import CallerAccess, Host
+from handrail.host.host import CallerAccess
 from handrail.host.openapi import REFUSALS, streams
-from handrail.host.sse import EventStream
 from handrail.journal.values import Wait
 from handrail.messages import storable
 
@@ -42,8 +41,7 @@ _encode = EventEncoder().encode
 async def run_ag_ui(request: Request, access: CallerAccess, agent: str, body: ag.RunAgentInput) -> Response:
     """Takes the last user message, or `resume`. Earlier messages, tools, context and state are ignored."""
     admit_chat(request, access, agent)
-    frames = Telling(access, await _place(access, agent, body), _AgUi(access, body.thread_id, body.run_id)).frames()
-    return EventStream(Host.of(request), access.caller.principal, frames, request=request)
+    return respond(request, access, await _place(access, agent, body), _AgUi(access, body.thread_id, body.run_id))
 
 
 async def _place(access: Access, agent: str, body: ag.RunAgentInput) -> Place:

@@ -13,15 +13,15 @@ from handrail.host.encodings.chat import (
     TEXT_ONLY,
     Frames,
     Place,
-    Telling,
     admit_chat,
     call_name,
     only_run,
+    respond,
     take_message,
 )
-from handrail.host.host import CallerAccess, Host
+from handrail.host.host import CallerAccess
 from handrail.host.openapi import REFUSALS, streams
-from handrail.host.sse import EventStream, frame
+from handrail.host.sse import frame
 from handrail.journal.values import Wait
 
 router = APIRouter(prefix="/v1/ai-sdk", responses=REFUSALS)
@@ -104,9 +104,7 @@ def _last_seq(body: UIChat, run: str) -> int:
 
 
 def _stream(request: Request, access: Access, place: Place, message: str | None) -> Response:
-    frames = Telling(access, place, _UIMessageStream(access, message)).frames()
-    headers = {"x-vercel-ai-ui-message-stream": "v1"}
-    return EventStream(Host.of(request), access.caller.principal, frames, headers, request=request)
+    return respond(request, access, place, _UIMessageStream(access, message), {"x-vercel-ai-ui-message-stream": "v1"})
 
 
 def _chunk(kind: str, **fields: Any) -> Frames:

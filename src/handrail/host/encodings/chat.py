@@ -1,6 +1,6 @@
 """What the encodings share: taking a chat's newest message, and telling a run as one response."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from hashlib import sha256
@@ -16,6 +16,7 @@ from handrail.errors import HandrailError
 from handrail.host.access import Access
 from handrail.host.host import Host
 from handrail.host.refusals import message_of
+from handrail.host.sse import EventStream
 from handrail.journal.events import Event
 from handrail.journal.values import Wait
 from handrail.runtime.handle import Handle
@@ -85,7 +86,14 @@ def call_name(run: str, call: str | None) -> str:
     return f"{run}.{call}"
 
 
-class Telling:
+def respond(
+    request: Request, access: Access, place: Place, encoding: Encoding, headers: Mapping[str, str] | None = None
+) -> EventStream:
+    telling, who = _Telling(access, place, encoding), access.caller.principal
+    return EventStream(Host.of(request), who, telling.frames(), headers, request=request, last_words=telling.last_words)
+
+
+class _Telling:
     """One response: a run's events from a place, until it ends or it is the user's turn to speak."""
 
     def __init__(self, access: Access, place: Place, encoding: Encoding) -> None:
@@ -104,6 +112,8 @@ class Telling:
         self._answer: str | None = None
         self._person_has_replied = False
         self._ending: dict[str, Any] | None = None
+        self._has_finished = False
+        self._trouble = HandrailError("CONFLICT", "the response was cut short, but the run goes on; try again")
 
     async def frames(self) -> AsyncGenerator[bytes, None]:
         yield b"".join(self._out.begin(self._run))
@@ -111,9 +121,14 @@ class Telling:
             async for told in self._until_the_users_turn():
                 yield told
         except HandrailError as error:
-            # These clients take a stream that merely stops for a finished answer.
-            failure = {"code": error.code, "message": message_of(error, self._access.caller.is_staff)}
-            yield b"".join((*self._close_text(), *self._out.finish({"error": failure}, self._seq)))
+            self._trouble = error
+
+    def last_words(self) -> bytes:
+        """These clients take a stream that merely stops for a finished answer."""
+        if self._has_finished:
+            return b""
+        failure = {"code": self._trouble.code, "message": message_of(self._trouble, self._access.caller.is_staff)}
+        return b"".join((*self._close_text(), *self._out.finish({"error": failure}, self._seq)))
 
     async def _until_the_users_turn(self) -> AsyncGenerator[bytes, None]:
         while True:
@@ -123,9 +138,11 @@ class Telling:
             if not self._has_reached_waits:
                 raise HandrailError("NOT_FOUND", f"run {self._run} never had the waits that were answered")
             if self._ending is not None or self._person_has_replied:
+                self._has_finished = True
                 yield b"".join((*self._settle_calls(), *self._out.finish(self._ending or {}, self._seq)))
                 return
             if any(map(self._is_news_for_the_user, self._waits)):
+                self._has_finished = True
                 yield b"".join(self._interrupt())
                 return
             yield b"".join(self._out.waiting(self._waits, self._seq))
