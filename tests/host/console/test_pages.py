@@ -170,8 +170,8 @@ async def test_a_message_sent_during_a_wait_is_acknowledged_and_then_answered(de
 
 
 async def test_the_exact_call_spells_out_what_would_be_invisible(desk, lead):
-    await ask(desk, "twice \N{RIGHT-TO-LEFT OVERRIDE}é\N{ZERO WIDTH SPACE}")
-    assert r'amount_cents 4900 note "twice \u202eé\u200b"' in await lead.read("inbox")
+    await ask(desk, "twice \N{RIGHT-TO-LEFT OVERRIDE}é\N{ZERO WIDTH SPACE}\N{HANGUL FILLER}\N{VARIATION SELECTOR-18}")
+    assert r'amount_cents 4900 note "twice \u202eé\u200b\u3164\udb40\udd01"' in await lead.read("inbox")
 
 
 async def test_guarded_children_and_imported_text_each_show_what_the_customer_got():

@@ -1,6 +1,7 @@
 """Values as people read them, and the templates that lay them out. Everything is escaped as it goes in."""
 
 import json
+import re
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
@@ -12,6 +13,10 @@ from handrail.authority.drawing import edge_terms, tool_terms
 # Of a tool's arguments or result in a timeline. A call that waits for approval is never cut short.
 _SHOWN_CHARACTERS = 20_000
 _ONE_LINE = 72
+# Fillers and variation selectors, which Python calls printable though they draw nothing.
+_BLANK = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
 
 
 def address(page: str, **query: object) -> str:
@@ -30,7 +35,11 @@ def exact(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     if len(text) > _ONE_LINE:
         text = json.dumps(value, ensure_ascii=False, indent=2)
-    return "".join(each if each.isprintable() or each == "\n" else json.dumps(each)[1:-1] for each in text)
+    return "".join(each if _is_visible(each) else json.dumps(each)[1:-1] for each in text)
+
+
+def _is_visible(character: str) -> bool:
+    return character == "\n" or (character.isprintable() and not _BLANK.match(character))
 
 
 def readable(text: str) -> str:
