@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from handrail.engine.opening import IfWaiting
@@ -17,7 +17,7 @@ from handrail.journal.events import AuditRecord, Event
 from handrail.journal.values import Failure, Wait
 from handrail.messages import Message
 from handrail.runtime.handle import Handle
-from handrail.runtime.records import ThreadInfo
+from handrail.runtime.records import MAX_PAGE, ThreadInfo
 from handrail.runtime.result import Result
 from handrail.wire import Accepted, ErrorBody, RunView, ToolView
 
@@ -28,11 +28,23 @@ probes = APIRouter()
 PATIENCE_SECONDS = 55.0
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key", description="The same key returns the same run.")]
-Patience = Annotated[bool, Query(description="Answer with the whole run when it ends or waits, or in 55 s.")]
-PageSize = Annotated[int, Query(ge=1, le=1000)]
+PageSize = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Seq = Annotated[int, Query(ge=0, description="The seq of the last event that the reader has.")]
 
 _STARTS = sends(RunView, Accepted)
+
+
+async def _patience(
+    access: CallerAccess,
+    wait: Annotated[bool, Query(description="Answer with the whole run when it ends or waits, or in 55 s.")] = False,
+) -> bool:
+    """Refuses, before anything is done, a caller who could not be sent the run."""
+    if wait:
+        access.require("read", "operate")
+    return wait
+
+
+Patience = Annotated[bool, Depends(_patience)]
 
 
 class _Body(BaseModel):
@@ -77,9 +89,8 @@ class Release(_Body):
 
 
 @router.post("/runs", responses=_STARTS)
-async def start_run(access: CallerAccess, body: NewRun, key: Key = None, wait: Patience = False) -> Response:
+async def start_run(access: CallerAccess, body: NewRun, wait: Patience, key: Key = None) -> Response:
     """Begins a turn with an entry agent. Needs submit."""
-    _check_patience(access, wait)
     handle = await access.start(body.agent, body.input, thread=body.thread, key=key, if_waiting=body.if_waiting)
     return await _answer(access, handle, wait)
 
@@ -129,10 +140,9 @@ async def list_threads(
 
 @router.post("/threads/{thread:path}/messages", responses=_STARTS)
 async def send_message(
-    access: CallerAccess, thread: str, body: NewMessage, key: Key = None, wait: Patience = False
+    access: CallerAccess, thread: str, body: NewMessage, wait: Patience, key: Key = None
 ) -> Response:
     """Begins a turn with whoever holds the thread, following any move. Needs submit."""
-    _check_patience(access, wait)
     handle = await access.start(
         None, body.input, thread=thread, default=body.default, key=key, if_waiting=body.if_waiting
     )
@@ -171,21 +181,19 @@ async def list_waits(
 
 
 @router.post("/waits/{wait_id}/approve", responses=_STARTS)
-async def approve(access: CallerAccess, wait_id: str, body: Approval, wait: Patience = False) -> Response:
+async def approve(access: CallerAccess, wait_id: str, body: Approval, wait: Patience) -> Response:
     """Needs operate, or approve for the caller's own approval that was declared `approval="user"`."""
-    _check_patience(access, wait)
     return await _answer(access, await access.approve(wait_id, body.digest), wait)
 
 
 @router.post("/waits/{wait_id}/reject", responses=_STARTS)
-async def reject(access: CallerAccess, wait_id: str, body: Rejection | None = None, wait: Patience = False) -> Response:
+async def reject(access: CallerAccess, wait_id: str, wait: Patience, body: Rejection | None = None) -> Response:
     """Needs what approving needs. The model is told the reason."""
-    _check_patience(access, wait)
     return await _answer(access, await access.reject(wait_id, body.reason if body else ""), wait)
 
 
 @router.post("/waits/{wait_id}/resolve", responses=_STARTS)
-async def resolve(access: CallerAccess, wait_id: str, body: Resolution, wait: Patience = False) -> Response:
+async def resolve(access: CallerAccess, wait_id: str, body: Resolution, wait: Patience) -> Response:
     """Says whether an interrupted write took effect. Needs operate."""
     return await _answer(access, await access.resolve(wait_id, body.done, body.result), wait)
 
@@ -197,7 +205,7 @@ async def reply(access: CallerAccess, wait_id: str, body: Reply) -> Response:
 
 
 @router.post("/waits/{wait_id}/release", responses=_STARTS)
-async def release(access: CallerAccess, wait_id: str, body: Release, wait: Patience = False) -> Response:
+async def release(access: CallerAccess, wait_id: str, body: Release, wait: Patience) -> Response:
     """A person asks the gate to hand their thread to an agent. Needs operate."""
     return await _answer(access, await access.release(wait_id, body.to, input=body.input, packet=body.packet), wait)
 
@@ -224,11 +232,6 @@ async def readiness(request: Request) -> dict[str, str]:
     return {"status": "ready"}
 
 
-def _check_patience(access: Access, wait: bool) -> None:
-    if wait:
-        access.require("read", "operate")
-
-
 async def _answer(access: Access, handle: Handle[Any], wait: bool) -> Response:
     if not wait:
         return encoded(Accepted(handle.id, await access.origin(handle)))
@@ -240,10 +243,19 @@ async def _answer(access: Access, handle: Handle[Any], wait: bool) -> Response:
 
 
 def _view(access: Access, result: Result[Any]) -> RunView:
-    where = (result.run, result.thread, result.status, result.agent, result.path)
-    outcome = (result.to_dict()["output"], Failure.of(result.error) if result.error else None, result.waiting)
-    usage = result.usage if access.caller.is_staff else None
-    return RunView(*where, *outcome, result.to_thread, result.input_accepted, usage)
+    return RunView(
+        run=result.run,
+        thread=result.thread,
+        status=result.status,
+        agent=result.agent,
+        path=result.path,
+        output=result.to_dict()["output"],
+        error=Failure.of(result.error) if result.error else None,
+        waiting=result.waiting,
+        to_thread=result.to_thread,
+        input_accepted=result.input_accepted,
+        usage=result.usage if access.caller.is_staff else None,
+    )
 
 
 async def _frames(access: Access, handle: Handle[Any], after: int, through_waits: bool) -> AsyncGenerator[bytes, None]:

@@ -65,13 +65,14 @@ class Tokens:
         if expires_in is not None and not 0 < expires_in < math.inf:
             raise HandrailError("INVALID_INPUT", "a token's lifetime must be a number of seconds above 0")
         secret, now, who = f"hr_{secrets.token_urlsafe(32)}", time.time(), caller.principal
-        token = Token(_hash(secret), who, tuple(sorted(caller.can)), agents, now, expires_in and now + expires_in)
+        can, expires_at = tuple(sorted(caller.can)), expires_in and now + expires_in
+        token = Token(hash_secret(secret), who, can, agents, created_at=now, expires_at=expires_at)
         await self._store.swap_document(None, Document(_KIND, token.id, json.encode(token), who.tenant, who.subject))
         return secret
 
     async def verify(self, secret: str) -> Caller | None:
         """None if the token is unknown, revoked or expired."""
-        hashed = _hash(secret)
+        hashed = hash_secret(secret)
         token = await self._current(hashed[:_ID_DIGITS])
         return token.caller if token and hmac.compare_digest(token.hash, hashed) else None
 
@@ -82,7 +83,7 @@ class Tokens:
 
     @staticmethod
     def id_of(secret: str) -> str:
-        return _hash(secret)[:_ID_DIGITS]
+        return hash_secret(secret)[:_ID_DIGITS]
 
     async def list(self, tenant: str | None = None) -> AsyncIterator[Token]:
         if tenant is not None:
@@ -103,6 +104,6 @@ class Tokens:
         return token if token and not token.is_expired else None
 
 
-def _hash(secret: str) -> str:
+def hash_secret(secret: str) -> str:
     # The secret has 256 random bits, so a slow hash would add nothing.
     return sha256(secret.encode(errors="replace")).hexdigest()

@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from hashlib import sha256
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from handrail.errors import HandrailError
 from handrail.host.caller import Caller
 from handrail.host.documents import every_document
+from handrail.host.tokens import hash_secret
 from handrail.runtime.runtime import Runtime
 from handrail.stores.protocol import Document, Store
 
@@ -59,7 +59,7 @@ async def open_session(store: Store, session: Session) -> str:
 
 
 async def find_session(store: Store, secret: str) -> Session | None:
-    return _unexpired(await store.document(_SESSION, _hash(secret)))
+    return _unexpired(await store.document(_SESSION, hash_secret(secret)))
 
 
 async def end_session(store: Store, secret: str) -> None:
@@ -72,7 +72,7 @@ async def spend_link(store: Store, code: str) -> Session | None:
 
 async def _take(store: Store, kind: str, secret: str) -> Session | None:
     """Of two that ask at once, only the one whose removal counts gets it."""
-    document = await store.document(kind, _hash(secret))
+    document = await store.document(kind, hash_secret(secret))
     return _unexpired(document) if document and await store.swap_document(document, None) else None
 
 
@@ -82,14 +82,10 @@ async def _keep(store: Store, kind: str, session: Session, seconds: float) -> st
         if not _unexpired(old):
             await store.swap_document(old, None)
     body = json.encode(replace(session, expires_at=time.time() + seconds))
-    await store.swap_document(None, Document(kind, _hash(secret), body, who.tenant, who.subject))
+    await store.swap_document(None, Document(kind, hash_secret(secret), body, who.tenant, who.subject))
     return secret
 
 
 def _unexpired(document: Document | None) -> Session | None:
     session = document and _decode(document.body)
     return session if session and session.expires_at > time.time() else None
-
-
-def _hash(secret: str) -> str:
-    return sha256(secret.encode(errors="replace")).hexdigest()
