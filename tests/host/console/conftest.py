@@ -1,7 +1,8 @@
 import pytest
 
 from handrail.host import create_app
-from tests.host.console.desk import Desk, listening
+from tests.host.console.desk import Desk
+from tests.host.serving import listening
 
 
 @pytest.fixture
@@ -11,5 +12,5 @@ def desk():
 
 @pytest.fixture
 async def url(desk):
-    async with listening(create_app(desk.runtime)) as url:
+    async with listening(create_app(desk.runtime), lifespan="on") as url:
         yield url

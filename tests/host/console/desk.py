@@ -1,10 +1,4 @@
-"""A desk with every kind of handoff and wait, on a real socket. What the customer writes picks what happens."""
-
-import asyncio
-import socket
-from contextlib import asynccontextmanager
-
-import uvicorn
+"""A desk with every kind of handoff and wait. What the customer writes picks what happens."""
 
 from handrail import Agent, Contract, Handoff, Person, Runtime, tool
 from handrail.history import redact, without_tools
@@ -98,18 +92,3 @@ class Desk:
         if request.step == 0:
             return call("lookup_customer")
         return handoff_to("claims", **PACKET) if "claim" in text else handoff_to("billing")
-
-
-@asynccontextmanager
-async def listening(app):
-    """Serves the app on a free port of loopback, and gives its address."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=5))
-        task = asyncio.create_task(server.serve([listener]))
-        while not (server.started or task.done()):
-            await asyncio.sleep(0.01)
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            await task

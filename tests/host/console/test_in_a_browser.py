@@ -10,8 +10,8 @@ from handrail.host import Tokens, create_app, serving
 from handrail.host.console import sign_in_link
 from handrail.testing import FunctionModel
 from tests.host.browser import chromium_page
-from tests.host.console.desk import listening
 from tests.host.console.visitor import CUSTOMER, STAFF
+from tests.host.serving import listening
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ async def test_a_transfer_and_both_kinds_of_approval_under_a_prefix(desk, page):
     outer, asked = FastAPI(lifespan=lambda _: serving(app)), []
     outer.mount("/tools/desk", app)
     page.context.on("request", lambda request: asked.append(request.url))
-    async with listening(outer) as root:
+    async with listening(outer, lifespan="on") as root:
         url = f"{root}/tools/desk"
         await sign_in(page, desk.runtime, url, "chat")
         inbox = await page.context.new_page()
@@ -106,7 +106,7 @@ async def test_text_streams_and_a_message_that_cannot_be_sent_is_kept(page):
             return ModelResponse("First words, and the rest.", (), 0)
 
     runtime = Runtime([Agent("slow", model=Slow(None))], store=":memory:")
-    async with listening(create_app(runtime)) as url:
+    async with listening(create_app(runtime), lifespan="on") as url:
         await sign_in(page, runtime, url, "chat")
         try:
             await write(page, "Hello")

@@ -12,8 +12,9 @@ from playwright.async_api import expect
 
 from handrail.host import Tokens, create_app
 from tests.host.browser import ROOT, chromium_page, npm_project
-from tests.host.console.desk import Desk, listening
+from tests.host.console.desk import Desk
 from tests.host.console.visitor import CUSTOMER
+from tests.host.serving import listening
 
 VITE = "node_modules/vite/bin/vite.js"
 CASES = [
@@ -26,7 +27,7 @@ CASES = [
 @pytest.fixture
 async def desk():
     desk = Desk()
-    async with listening(create_app(desk.runtime)) as desk.url:
+    async with listening(create_app(desk.runtime), lifespan="on") as desk.url:
         desk.token = await Tokens(desk.runtime).create(CUSTOMER)
         yield desk
 
