@@ -19,6 +19,12 @@ class Terminal:
         self._process.expect_exact(prompt)
         self._process.send(keys)
 
+    def hang_up(self):
+        """Closes the terminal, as closing its window does, and gives the signal that ended the process."""
+        self._process.ptyproc.fileobj.close()
+        self._process.wait()
+        return self._process.signalstatus
+
     def exit_status(self):
         self._process.expect(pexpect.EOF)
         assert "Traceback" not in self._process.before

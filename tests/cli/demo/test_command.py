@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -64,6 +65,12 @@ def test_ctrl_c_at_the_prompt_leaves_no_file():
         terminal.answer("inside the refund: ", "\x03")
         assert terminal.exit_status() == 0
     assert os.listdir() == []
+
+
+def test_closing_the_terminal_at_the_prompt_ends_the_demo():
+    with Terminal("demo") as terminal:
+        terminal.answer("you> ", "")
+        assert terminal.hang_up() == signal.SIGHUP
 
 
 def test_keep_writes_over_nothing_of_the_users():

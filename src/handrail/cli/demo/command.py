@@ -65,9 +65,9 @@ def demo(
     if serve and sample:
         raise HandrailError("INVALID_INPUT", "give --serve or --sample, not both")
     with ExitStack() as stack:
-        for ending in {"SIGTERM", "SIGHUP"} & set(signal.Signals.__members__):
-            # Ending as on Ctrl-C removes the temporary folder.
-            stack.enter_context(on_interrupt(signal.default_int_handler, signal.Signals[ending]))
+        # Ending as on Ctrl-C removes the temporary folder. SIGHUP must be left to kill: on a terminal that has
+        # closed, readline may spin and never let a Python handler run.
+        stack.enter_context(on_interrupt(signal.default_int_handler, signal.SIGTERM))
         folder = keep or Path(stack.enter_context(TemporaryDirectory(prefix="handrail-demo-")))
         if keep:
             _prepare(keep, _MODULE.format(model=model, base_url=base_url, context_window=context_window))
