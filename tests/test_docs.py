@@ -9,8 +9,8 @@ import shutil
 import sys
 from contextlib import ExitStack
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
 from typing import get_args
 from urllib.parse import urlsplit
 
@@ -32,7 +32,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setitem(sys.modules, "page", ModuleType("page"))
+    monkeypatch.setitem(sys.modules, "page", module_from_spec(spec_from_file_location("page", "page.py")))
     monkeypatch.setenv("LOGNAME", "operator")
     return tmp_path
 
