@@ -107,13 +107,17 @@ class Graph:
         edges = (node.edges[agent] for node in self.nodes.values() if agent in node.edges)
         return tuple(dict.fromkeys(each for edge in edges for each in edge.redactions))
 
-    def reachable(self, names: Iterable[str]) -> dict[str, int]:
-        """Every agent that these reach by edges and children, themselves included, with its distance."""
+    def reachable(self, names: Iterable[str], *, children: bool = True, ways_back: bool = True) -> dict[str, int]:
+        """Every agent that these reach by edges and children, themselves included, with its distance.
+
+        A person's ways back lead to every agent that can reach that person, whichever of them did.
+        """
         distances = dict.fromkeys(names, 0)
         queue = deque(distances)
         while queue:
             node = self.nodes[queue.popleft()]
-            for name in (*node.edges, *(child.name for child in node.children)):
+            onward = [name for name, edge in node.edges.items() if ways_back or not edge.back_only]
+            for name in onward + [child.name for child in node.children if children]:
                 if name not in distances:
                     distances[name] = distances[node.name] + 1
                     queue.append(name)

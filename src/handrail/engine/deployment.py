@@ -1,7 +1,7 @@
 """The definitions that one process runs under, and what follows from them for each agent."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, Literal
 
@@ -128,7 +128,7 @@ class Deployment:
         """Of the agents that may come to hold a turn: the most bytes that any needs beside the history,
         and the fewest that any model's window leaves for it."""
         overhead, window_room = 0, 2**62
-        for name in self._holders_from(agent):
+        for name in self.graph.reachable([agent], children=False):
             size = self._widest_offer(self.graph.nodes[name]).size
             overhead = max(overhead, size)
             settings: Mapping[str, Any] = self.graph.nodes[name].agent.settings or {}
@@ -136,14 +136,6 @@ class Deployment:
                 tokens = max(window - settings.get("max_tokens", 0), window // 4)
                 window_room = min(window_room, tokens * _BYTES_PER_TOKEN - size)
         return overhead, window_room
-
-    def _holders_from(self, agent: str) -> Iterable[str]:
-        found = [agent]
-        seen = {agent}
-        for name in found:
-            found += (target for target in self.graph.nodes[name].edges if target not in seen)
-            seen.update(self.graph.nodes[name].edges)
-        return found
 
     def _widest_offer(self, node: Node) -> Offer:
         edges = list(node.edges.values())

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from handrail.definitions.agent import Child
-from handrail.definitions.graph import Graph, Node
+from handrail.definitions.graph import Node
 from handrail.definitions.policy import Principal
 from handrail.engine.opening import IfWaiting
 from handrail.errors import HandrailError, if_found
@@ -186,7 +186,7 @@ class Access:
     def tools(self) -> list[ToolView]:
         self.require("read", "operate")
         graph, is_staff = self._runtime.graph, self.caller.is_staff
-        names = graph.nodes if is_staff else _led_to(graph, self.entry_agents, through_children=True)
+        names = graph.nodes if is_staff else graph.reachable(self.entry_agents, ways_back=False)
         tools = [tool for name in names for tool in _declared_by(graph.nodes[name])]
         return tools if is_staff else [replace(tool, description=None) for tool in tools]
 
@@ -247,8 +247,9 @@ class Access:
             # A thread's record has its holder only as it was when a run last stopped.
             last = await self._last_run(info)
             holder = graph.nodes.get(last.agent if last and last.status in UNDER_WAY else info.holder or "")
+            allowed = graph.reachable(entries, children=False, ways_back=False)
             # A person who holds a thread is given every message, whichever agent it names.
-            if holder and (goes_to_holder or holder.is_person) and holder.name not in _led_to(graph, entries):
+            if holder and (goes_to_holder or holder.is_person) and holder.name not in allowed:
                 raise HandrailError(
                     "PERMISSION_DENIED", f"thread {thread} is held by an agent that you may not talk to"
                 )
@@ -277,17 +278,6 @@ class Access:
 
     def _shown(self, result: Result[Any]) -> Result[Any]:
         return result if self.caller.is_staff else public_result(result)
-
-
-def _led_to(graph: Graph, entries: list[str], *, through_children: bool = False) -> list[str]:
-    """Not `Graph.reachable`, which follows a person's ways back to every entry agent that shares them."""
-    names = list(entries)
-    for name in names:
-        node = graph.nodes[name]
-        onward = [target for target, edge in node.edges.items() if not edge.back_only]
-        onward += [child.name for child in node.children if through_children]
-        names += [each for each in dict.fromkeys(onward) if each not in names]
-    return names
 
 
 def _declared_by(node: Node) -> Iterator[ToolView]:
