@@ -67,7 +67,8 @@ async def test_turns_on_one_thread_run_in_the_order_that_they_came(store):
         await desk.start(runtime)
         handles = await asyncio.gather(*(runtime.start(None, note, thread="t", **ANN) for note in notes))
         assert {(await runtime.inspect(handle.id)).status for handle in handles} == {"queued"}
-        assert (await runtime.cancel(handles.pop(3).id)).status == "cancelled"
+        assert (await runtime.cancel((cancelled := handles.pop(3)).id)).status == "cancelled"
+        assert [[event.seq async for event in cancelled.events(after)] for after in (0, 1)] == [[1], []]
         del notes[3]
         hold.release()
         assert [(await handle.result()).output for handle in handles] == [f"Heard {note}" for note in notes]

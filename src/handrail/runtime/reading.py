@@ -116,7 +116,8 @@ class Reading:
                 record, unbegun = await self.run_record(run)
                 run = record.id
                 if record.journal is None and record.status != "queued":
-                    yield _never_began(record, unbegun)
+                    if after < 1:
+                        yield _never_began(record, unbegun)
                     return
                 reader = _RunReader(record, narrated=True) if record.journal else None
             if reader:
