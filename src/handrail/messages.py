@@ -1,8 +1,8 @@
 """What a conversation is made of, in no provider's form."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 from msgspec.structs import force_setattr
 
 from handrail.errors import HandrailError
@@ -91,3 +91,12 @@ def message_bytes(message: Message) -> int:
 def storable(text: str) -> str:
     """The text with any lone surrogate replaced, since neither UTF-8 nor a provider can carry one."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def shown_arguments(json_text: str) -> dict[str, Any]:
+    """A call's arguments as a person or a hook is shown them, whatever a model wrote."""
+    try:
+        value = json.decode(json_text)
+    except (DecodeError, RecursionError):
+        value = json_text
+    return value if isinstance(value, dict) else {"input": value}

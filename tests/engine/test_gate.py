@@ -2,7 +2,8 @@
 
 import pytest
 
-from handrail import Blocked, Handoff, Limits, Runtime
+from handrail import Blocked, Ceiling, Contract, Handoff, Limits, Runtime, Transfer, tool
+from handrail.history import redact
 from handrail.testing import call, handoff_to, together
 from tests.engine.desk import (
     Shop,
@@ -187,3 +188,161 @@ async def test_a_transfer_never_drops_messages_to_fit():
     result = await runtime.run(triage, "x" * 4000, thread="t")
     assert (failure(result), await holder(runtime, "t"), requests(billing)) == ("LIMIT_EXCEEDED", "triage", [])
     assert "billing" in result.error.message
+
+
+RULES = "Rules. " * 400
+PACKET = {"next_objective": "Refund.", "confirmed_state": "ready", "evidence": ["lookup"], "acceptance": ["paid"]}
+
+
+def towards_a_large_request(kind):
+    """The first agent, the last, and the holder before the last transfer. The last request is the largest."""
+    if kind == "hand-back":
+        billing = agent("billing", call("lookup"), handoff_to("triage"), tools=[Shop().lookup], handoffs=["triage"])
+        triage = agent("triage", handoff_to(billing), "Done.", instructions=RULES, handoffs=[billing])
+        return triage, triage, "billing"
+    edge, given = {
+        "plain": ({}, {}),
+        "redacted input": ({"history": ["none", redact("X+")]}, {"order": "X" * 200}),
+        "packet": ({"contract": Contract(accept={"paid": lambda ctx: True})}, PACKET),
+    }[kind]
+    billing = agent("billing", "Done.", instructions=RULES, input=Ticket if "order" in given else None)
+    steps = call("lookup"), handoff_to(billing, **given)
+    return agent("triage", *steps, tools=[Shop().lookup], handoffs=[Handoff(billing, **edge)]), billing, "triage"
+
+
+@pytest.mark.parametrize("kind", ["plain", "redacted input", "packet", "hand-back"])
+async def test_the_gate_admits_a_request_that_just_fits_and_refuses_one_that_is_a_byte_over(kind):
+    async def ending(**limits):
+        first, last, source = towards_a_large_request(kind)
+        runtime = in_memory(first, limits=Limits(**limits))
+        result = await runtime.run(first, "Hi.", thread="t")
+        return result, requests(last), await holder(runtime, "t") == source
+
+    size = (await ending())[1][-1].size
+    assert (await ending(max_context_bytes=size))[0].output == "Done."
+    result, _, source_still_holds = await ending(max_context_bytes=size - 1)
+    assert (failure(result), source_still_holds) == ("LIMIT_EXCEEDED", True)
+
+
+@pytest.mark.parametrize(("back", "is_told"), [("full", False), ("none", True), ("reference", True)])
+async def test_an_agent_is_told_of_a_hand_back_unless_it_sees_the_call(back, is_told):
+    billing = agent("billing", handoff_to("triage"), handoffs=[Handoff("triage", history=back)])
+    triage = agent("triage", handoff_to(billing), "Done.", handoffs=[billing])
+    await one_turn(triage)
+    notes = [message.content for message in shown(triage) if message.kind == "note"]
+    assert ["billing handed this conversation to you" in note for note in notes] == [True] * is_told
+
+
+@pytest.mark.parametrize(("given", "last"), [(None, "note"), ("Refund A1.", "input")])
+async def test_a_target_that_code_hands_to_is_never_left_with_a_reply_as_its_last_message(given, last):
+    billing = agent("billing", "Done.")
+    runtime = in_memory(agent("triage", "Hello.", handoffs=[billing]))
+    await runtime.run("triage", "Hi.", thread="t")
+    await runtime.transfer("t", billing, input=given)
+    assert [message.kind for message in shown(billing)] == ["said", "said", last]
+
+
+async def test_an_unknown_name_beside_a_real_handoff_is_two_handoffs():
+    both = together(handoff_to("nobody"), handoff_to("billing"))
+    triage = agent("triage", both, "Still me.", handoffs=[agent("billing")])
+    await one_turn(triage)
+    assert ["choose one" in told for told in results(triage)] == [True, True]
+
+
+async def test_an_agent_with_no_target_is_told_so_and_its_other_call_is_told_why_it_did_not_run():
+    triage = agent("triage", together(handoff_to("billing"), call("lookup")), "Still me.", tools=[Shop().lookup])
+    await one_turn(triage)
+    assert "Your targets: none" in results(triage)[0] and results(triage)[1].startswith("Not run")
+    assert [message.error for message in shown(triage) if message.role == "tool"] == [True, True]
+
+
+async def test_a_tools_transfer_to_an_unknown_name_uses_no_repair_and_the_model_hears_that_the_tool_ran():
+    @tool(effect="none")
+    async def route() -> Transfer:
+        return Transfer("nobody")
+
+    billing = agent("billing", "Done.", input=Ticket)
+    steps = *[call(route)] * 2, *[handoff_to(billing)] * 2, call(route), handoff_to(billing, order="A1")
+    assert (await one_turn(agent("triage", *steps, tools=[route], handoffs=[billing]))).output == "Done."
+    told = [message for message in shown(billing) if message.role == "tool"]
+    assert [each.error for each in told] == [False, False, True, True, False, False]
+    assert "The tool ran" in told[0].content and "no edge" in told[0].content
+
+
+async def test_approving_a_tool_does_not_approve_the_transfer_that_it_asks_for():
+    @tool(effect="none", approval=True)
+    async def route() -> Transfer:
+        return Transfer("billing")
+
+    billing = agent("billing", "Done.")
+    runtime = in_memory(agent("triage", call(route), tools=[route], handoffs=[Handoff(billing, approval=True)]))
+    result = await runtime.approve((await runtime.run("triage", "Hi.")).waiting[0].id, by="sam")
+    assert ([wait.target for wait in result.waiting], requests(billing)) == (["billing"], [])
+    assert (await runtime.approve(result.waiting[0].id, by="sam")).output == "Done."
+
+
+@pytest.mark.parametrize(("on_reject", "status"), [("repair", "completed"), ("stop", "failed")])
+async def test_a_ceiling_can_ask_about_a_handoff_and_a_refusal_follows_the_edges_policy(on_reject, status):
+    triage = agent("triage", handoff_to("billing"), "No.", handoffs=[Handoff(agent("billing"), on_reject=on_reject)])
+    runtime = in_memory(triage, ceiling=Ceiling(ask=["agent:billing"]))
+    [wait] = (await runtime.run(triage, "Hi.")).waiting
+    result = await runtime.reject(wait.id, by="sam")
+    assert (wait.arguments, result.status, result.path) == ({"agent": "billing"}, status, ["triage"])
+
+
+@pytest.mark.parametrize(
+    ("asked", "arguments"),
+    [({}, {}), ({"input": {"order": "A1"}}, {"order": "A1"}), ({"packet": {"version": 1}}, {"version": 1})],
+)
+async def test_an_escalation_shows_what_code_asked_for(asked, arguments):
+    edge = Handoff(agent("billing"), when=lambda ctx, given: False, on_reject="escalate")
+    runtime = in_memory(agent("triage", "Hello.", handoffs=[edge]))
+    await runtime.run("triage", "Hi.", thread="t")
+    [wait] = (await runtime.transfer("t", "billing", **asked)).waiting
+    assert (wait.kind, wait.arguments) == ("escalation", arguments)
+
+
+async def test_an_approval_and_an_escalation_of_one_transfer_are_each_asked_for_once():
+    verdicts = iter([True, False, True])
+    edge = Handoff(agent("billing", "Done."), when=lambda *_: next(verdicts), approval=True, on_reject="escalate")
+    runtime = in_memory(agent("triage", handoff_to("billing"), handoffs=[edge]))
+    result = await runtime.run("triage", "Hi.")
+    for kind in ("approval", "escalation"):
+        assert [wait.kind for wait in result.waiting] == [kind]
+        result = await runtime.approve(result.waiting[0].id, by="sam")
+    assert result.output == "Done."
+
+
+async def test_a_transfer_is_not_admitted_once_its_run_has_a_fault():
+    def too_much(ctx, given):
+        ctx.state["notes"] = "x" * 2000
+        return given
+
+    def mark(ctx, given):
+        ctx.state["handed"] = True
+
+    edge = Handoff(agent("billing"), on_handoff=mark)
+    hook = type("Hook", (), {"before_tool_call": staticmethod(too_much)})
+    triage = agent("triage", handoff_to("billing"), handoffs=[edge], hooks=[hook()])
+    runtime = in_memory(triage, limits=Limits(max_state_bytes=1000))
+    result = await runtime.run(triage, "Hi.", thread="t")
+    assert (failure(result), result.path, await runtime.state("t")) == ("LIMIT_EXCEEDED", ["triage"], {})
+
+
+async def test_the_state_of_a_handoff_is_kept_with_it_or_not_at_all():
+    def too_much(ctx, given):
+        ctx.state["notes"] = "x" * 2000
+
+    triage = agent("triage", handoff_to("billing"), handoffs=[Handoff(agent("billing"), on_handoff=too_much)])
+    runtime = in_memory(triage, limits=Limits(max_state_bytes=1000))
+    result = await runtime.run(triage, "Hi.", thread="t")
+    assert (failure(result), await holder(runtime, "t"), await runtime.state("t")) == ("LIMIT_EXCEEDED", "triage", {})
+
+
+async def test_a_run_that_code_begins_with_a_transfer_owes_the_targets_type():
+    last = agent("last", '{"order": "A1"}')
+    runtime = in_memory(
+        agent("triage", "Hello.", handoffs=[agent("billing", handoff_to(last), output=Ticket, handoffs=[last])])
+    )
+    await runtime.run("triage", "Hi.", thread="t")
+    assert (await runtime.transfer("t", "billing")).output == Ticket(order="A1")

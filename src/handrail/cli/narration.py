@@ -9,6 +9,7 @@ from typing import Any
 
 from handrail import Event, Handle, Result, Wait
 from handrail.cli.common import echo, one_line, safe
+from handrail.journal.values import APPROVABLE
 
 _GLIMPSE = 100
 _SPACE_OR_WORD = re.compile(r"\s+|\S+")
@@ -42,7 +43,7 @@ def as_text(value: Any) -> str:
 
 
 def takes_approval(wait: Wait) -> bool:
-    return wait.kind in ("approval", "escalation")
+    return wait.kind in APPROVABLE
 
 
 def call_of(wait: Wait) -> str:

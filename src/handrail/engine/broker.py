@@ -17,6 +17,7 @@ from handrail.engine.proposals import read_input
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.run import Call, Lane
+from handrail.messages import shown_arguments
 
 Work = Callable[[Execution, str], Awaitable[Answer]]
 
@@ -77,14 +78,13 @@ async def _settle(x: Execution, offer: Offer, call: Call, work: Work) -> None:
     elif tool and offer.authority.allows(tool.needs):
         result = await _use(x, offer, tool, call)
     elif name == FINISH_STAGE_TOOL and not call.lane.id and stage.is_open(x):
-        failed = await stage.finish(x, waits.shown_arguments(call.call.arguments).get("status") == "blocked")
+        failed = await stage.finish(x, shown_arguments(call.call.arguments).get("status") == "blocked")
         result = e.Finished(call.call.id, failed or "Your stage has ended. Give the user your answer.", bool(failed))
     else:
         result = _unavailable(offer, call)
     x.add(result)
     if call.attempts and offer.node.agent.hooks:
-        arguments = waits.shown_arguments(call.call.arguments)
-        await x.notify(call.lane, "after_tool_call", tool=name, arguments=arguments, result=result.content)
+        await x.notify_of_call("after_tool_call", call, result.content)
 
 
 def _unavailable(offer: Offer, call: Call) -> e.Finished:
@@ -115,11 +115,11 @@ async def _clear(x: Execution, offer: Offer, tool: Tool | Child, call: Call, arg
     else:
         rule = isinstance(tool, Tool) and tool.approval
         needs = tool.needs if isinstance(tool, Tool) else (*tool.needs, f"agent:{tool.name}")
-        shown = waits.shown_arguments(json_text(arguments))
+        shown = shown_arguments(json_text(arguments))
         copy = effects.parse_arguments(tool, call) if isinstance(tool, Tool) and callable(rule) else None
         if who := await waits.approver(x, rule, call, copy, offer.authority.must_ask(needs)):
             raise waits.ask_a_person(x, "approval", call, shown, who=who)
-    await x.notify(call.lane, "before_tool_call", tool=tool.name, arguments=waits.shown_arguments(call.call.arguments))
+    await x.notify_of_call("before_tool_call", call)
     return None
 
 

@@ -9,10 +9,9 @@ from handrail.contracts.packet import Evidence
 from handrail.contracts.verdict import Freshness
 from handrail.definitions.contract import Check
 from handrail.engine.execution import Execution, Objection
-from handrail.engine.waits import shown_arguments
 from handrail.history.redaction import redacted
 from handrail.journal.values import Sighting
-from handrail.messages import TURN_SPAN, Message
+from handrail.messages import TURN_SPAN, Message, shown_arguments
 
 Record = dict[str, Any]
 

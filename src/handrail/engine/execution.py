@@ -19,9 +19,9 @@ from handrail.engine.workspace import Workspace
 from handrail.engine.writer import Writer
 from handrail.errors import Blocked, HandrailError
 from handrail.journal import entries as e
-from handrail.journal.run import Lane, Run
+from handrail.journal.run import Call, Lane, Run
 from handrail.journal.thread import Thread
-from handrail.messages import storable
+from handrail.messages import shown_arguments, storable
 
 log = logging.getLogger("handrail")
 
@@ -206,3 +206,7 @@ class Execution:
             except Objection as objection:
                 if name.startswith("before_"):
                     raise HandrailError("GUARD_BLOCKED", str(objection)) from None
+
+    async def notify_of_call(self, name: str, call: Call, result: str | None = None) -> None:
+        arguments = shown_arguments(call.call.arguments)
+        await self.notify(call.lane, name, tool=call.call.name, arguments=arguments, result=result)

@@ -21,7 +21,7 @@ from handrail.journal import entries as e
 from handrail.journal.run import CODE_CALL, Call, Lane
 from handrail.journal.thread import Thread
 from handrail.journal.values import Audit, Proposal
-from handrail.messages import Message, text_bytes
+from handrail.messages import Message, message_bytes, shown_arguments
 
 _EVERYTHING = Crossing(media=True)
 
@@ -64,7 +64,7 @@ async def transfer(x: Execution, lane: Lane, asks: list[Call]) -> None:
         account.check_transfer(x, edge.target.name, needs_a_step=not edge.target.is_person)
         entry = await _plan(x, lane, case, edge)
         await _check_approval(x, case, edge)
-        return await _admit(x, lane, case, edge, entry)
+        return await _admit(x, case, edge, entry)
     except Rejection as rejection:
         return reject(x, lane, asks, case.audit(), rejection)
 
@@ -156,8 +156,8 @@ async def _plan(x: Execution, lane: Lane, case: _Case, edge: Edge) -> e.Transfer
     if own and (checks := case.checked.results if case.checked else thread.facts.stack[-1].checks):
         notes.append(stage.summary(checks))
     offer = x.offer_for(thread.standing_after(target, case.packet), edge.source if case.packet else None)
-    history = crossed.size + (own.size if own else 0)
-    account.check_size(x, target, offer.size + history + text_bytes("".join([*notes, brief or ""])))
+    added = sum(message_bytes(Message("user", text)) for text in (*notes, brief) if text is not None)
+    account.check_size(x, target, offer.size + (own.size if own else 0) + crossed.size + added)
     to_thread = new_id("thread_") if edge.handoff.new_thread else None
     return e.Transferred(case.audit(offer.grants), call_id, told, crossing, brief, tuple(notes), case.packet, to_thread)
 
@@ -202,17 +202,15 @@ async def _check_approval(x: Execution, case: _Case, edge: Edge) -> None:
         return
     must_ask = case.needs_review or case.source.authority.must_ask([edge.grant])
     if who := await waits.approver(x, edge.handoff.approval, call, case.value, must_ask):
-        shown = waits.shown_arguments(case.brief) if case.brief else {"agent": edge.target.name}
+        shown = shown_arguments(case.brief) if case.brief else {"agent": edge.target.name}
         raise waits.ask_a_person(x, "approval", call, shown, case.version, who=who, target=edge.target.name)
 
 
-async def _admit(x: Execution, lane: Lane, case: _Case, edge: Edge, entry: e.Transferred) -> None:
-    hooked = bool(case.source.node.agent.hooks) and case.call.proposal is None
-    details: dict[str, Any] = (
-        {"tool": case.call.call.name, "arguments": waits.shown_arguments(case.call.call.arguments)} if hooked else {}
-    )
+async def _admit(x: Execution, case: _Case, edge: Edge, entry: e.Transferred) -> None:
+    # A tool that asks for a transfer has had its own hooks.
+    hooked = case.source.node.agent.hooks and case.call.proposal is None
     if hooked:
-        await x.notify(lane, "before_tool_call", **details)
+        await x.notify_of_call("before_tool_call", case.call)
     if edge.handoff.on_handoff:
         try:
             await x.call(f"`on_handoff` of {edge}", edge.handoff.on_handoff, x.context(edge.source), case.value)
@@ -222,10 +220,13 @@ async def _admit(x: Execution, lane: Lane, case: _Case, edge: Edge, entry: e.Tra
     if x.fault or x.interruption:
         x.workspace.discard()
         await x.check_in()
+    x.keep_changes()
+    if x.fault:  # The target may rely on the state that `on_handoff` left, so it does not go on without it.
+        raise x.fault
     if case.checked:
         x.add(case.checked)
     if case.packet:
         packets.remember(x, case.call, case.packet, edge.target.name)
     x.add(entry)
     if hooked:
-        await x.notify(lane, "after_tool_call", result=entry.told, **details)
+        await x.notify_of_call("after_tool_call", case.call, entry.told)

@@ -10,6 +10,7 @@ from handrail.errors import Reason
 from handrail.journal import entries as e
 from handrail.journal.run import CODE_CALL, SKIPPED, Call, Lane
 from handrail.journal.values import Audit
+from handrail.messages import shown_arguments
 
 MAX_REPAIRS = 2
 _STRICTNESS: tuple[OnReject, ...] = ("repair", "escalate", "stop")
@@ -65,7 +66,7 @@ def reject(x: Execution, lane: Lane, asks: list[Call], audit: Audit, rejection: 
     x.add(entry)
     if then == "escalate":
         asked = first.proposal
-        shown = waits.shown_arguments((asked.packet or asked.input or "{}") if asked else first.call.arguments)
+        shown = shown_arguments((asked.packet or asked.input or "{}") if asked else first.call.arguments)
         raise waits.ask_a_person(x, "escalation", first, shown, audit.version, reason=told, target=audit.target)
 
 

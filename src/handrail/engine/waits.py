@@ -3,8 +3,6 @@
 import time
 from typing import Any, Literal
 
-from msgspec import DecodeError, json
-
 from handrail.definitions.manifest import digest
 from handrail.definitions.tool import Approval
 from handrail.engine.execution import Execution, Objection, Suspended
@@ -13,6 +11,7 @@ from handrail.journal import entries as e
 from handrail.journal.run import Call
 from handrail.journal.thread import Thread
 from handrail.journal.values import Wait, WaitKind
+from handrail.messages import shown_arguments
 
 Approver = Literal["staff", "user"]
 
@@ -59,11 +58,3 @@ def refusal(answer: e.Answered) -> str:
     if answer.verdict == "expired":
         return "Not done: the approval expired before anyone gave it."
     return f"Not done: a person rejected this. {answer.text}".strip()
-
-
-def shown_arguments(json_text: str) -> dict[str, Any]:
-    try:
-        value = json.decode(json_text)
-    except (DecodeError, RecursionError):
-        value = json_text
-    return value if isinstance(value, dict) else {"input": value}

@@ -120,7 +120,7 @@ async def stream_events(
     if has_ended and not [event async for event in access.events(handle, after)]:
         return Response(status_code=204)
     frames = _frames(access, handle, after, through_waits)
-    return EventStream(Host.of(request), access.caller.principal, frames, request=request)
+    return EventStream(request, frames)
 
 
 @router.post("/runs/{run}/cancel", responses=_STARTS)

@@ -11,7 +11,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from handrail.definitions.policy import Principal
 from handrail.errors import HandrailError
 from handrail.host.caller import Caller
 from handrail.host.host import Host
@@ -37,26 +36,24 @@ class EventStream(Response):
 
     def __init__(
         self,
-        host: Host,
-        principal: Principal,
+        request: Request,
         frames: AsyncGenerator[bytes, None],
         headers: Mapping[str, str] | None = None,
         *,
-        request: Request,
         identify: Callable[[Request], Awaitable[Caller | None]] | None = None,
         last_words: Callable[[], bytes] = bytes,
     ) -> None:
         self.status_code, self.background = 200, None
         self.init_headers({**_HEADERS, **(headers or {})})
-        self._host = host
-        self._principal = principal
+        self._host = Host.of(request)
+        self._caller: Caller = request.state.handrail_caller
         self._frames = frames
         self._request = request
-        self._identify = identify or host.identify
+        self._identify = identify or self._host.identify
         self._last_words = last_words
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._host.meter.stream(self._principal):
+        with self._host.meter.stream(self._caller.principal):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             pump, departure = asyncio.create_task(self._pump(send)), asyncio.create_task(_departure(receive))
             self._host.streams.add(pump)
@@ -79,8 +76,7 @@ class EventStream(Response):
             now = await self._identify(self._request)
         except (HandrailError, HTTPException):
             return False
-        then: Caller = self._request.state.handrail_caller
-        return now is not None and now.principal == then.principal and now.can >= then.can
+        return now is not None and now.principal == self._caller.principal and now.can >= self._caller.can
 
     async def _pump(self, send: Send) -> None:
         try:

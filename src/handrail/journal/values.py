@@ -14,6 +14,7 @@ from handrail.messages import Message
 Status = Literal["queued", "running", "waiting", "completed", "handed_off", "failed", "cancelled"]
 UNDER_WAY: tuple[Status, ...] = ("running", "waiting")
 WaitKind = Literal["approval", "unknown_outcome", "escalation", "person"]
+APPROVABLE: tuple[WaitKind, ...] = ("approval", "escalation")
 WaitVerdict = Literal["approved", "rejected", "expired", "done", "not_done"]
 CheckResult = Literal["passed", "failed", "unchecked"]
 

@@ -14,7 +14,7 @@ from handrail.engine.writer import Writer
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
-from handrail.journal.values import Status
+from handrail.journal.values import APPROVABLE, Status
 from handrail.runtime.driver import Driver
 from handrail.runtime.ticket import Ticket
 from handrail.runtime.unbegun import Unbegun
@@ -121,7 +121,7 @@ def _first_commit(turn: Turn, step: Opening) -> Commit:
 def _check_withdrawable(thread: Thread, turn: Turn) -> None:
     assert thread.run is not None
     for wait in thread.run.waits.values():
-        may_go = wait.kind in ("approval", "escalation")
+        may_go = wait.kind in APPROVABLE
         if not (may_go and turn.if_waiting == "withdraw"):
             remedy = 'answer it, or pass if_waiting="withdraw"' if may_go else "it must be answered first"
             raise HandrailError("CONFLICT", f"thread {thread.id} has the open {wait.kind} wait {wait.id}; {remedy}")

@@ -59,4 +59,4 @@ async def live_text(visit: SignedIn, run: str, after: Place = None, as_customer:
         async for event in access.events(handle, after or 0, through_waits=False):
             yield frame({"agent": event.agent, "text": event.data["text"]} if event.type == "text.delta" else {})
 
-    return EventStream(visit.host, access.caller.principal, frames(), request=visit.request, identify=identify)
+    return EventStream(visit.request, frames(), identify=identify)

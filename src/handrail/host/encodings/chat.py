@@ -11,7 +11,6 @@ from msgspec import convert, json
 
 from handrail.engine.ids import run_of_wait
 from handrail.engine.opening import IfWaiting
-from handrail.engine.waits import shown_arguments
 from handrail.errors import HandrailError
 from handrail.host.access import Access
 from handrail.host.host import Host
@@ -19,6 +18,7 @@ from handrail.host.refusals import message_of
 from handrail.host.sse import EventStream
 from handrail.journal.events import Event
 from handrail.journal.values import Wait
+from handrail.messages import shown_arguments
 from handrail.runtime.handle import Handle
 
 Frames = Iterable[bytes]
@@ -89,8 +89,8 @@ def call_name(run: str, call: str | None) -> str:
 def respond(
     request: Request, access: Access, place: Place, encoding: Encoding, headers: Mapping[str, str] | None = None
 ) -> EventStream:
-    telling, who = _Telling(access, place, encoding), access.caller.principal
-    return EventStream(Host.of(request), who, telling.frames(), headers, request=request, last_words=telling.last_words)
+    telling = _Telling(access, place, encoding)
+    return EventStream(request, telling.frames(), headers, last_words=telling.last_words)
 
 
 class _Telling:

@@ -21,7 +21,7 @@ from handrail.definitions.addresses import checked_url
 from handrail.definitions.agent import Agent, agent_name
 from handrail.definitions.graph import Node
 from handrail.errors import invalid_config, suggestion
-from handrail.host.host import CallerAccess, Host
+from handrail.host.host import CallerAccess
 from handrail.host.sse import EventStream
 from handrail.integrations.a2a import wire
 from handrail.integrations.a2a.handler import Handler
@@ -76,7 +76,7 @@ def _guarded(endpoint: Endpoint, agent: str, *, is_rpc: bool) -> Callable[..., A
         request.state.access = access
         response = await endpoint(request)
         if isinstance(response, EventSourceResponse):
-            return EventStream(Host.of(request), access.caller.principal, _frames(response), request=request)
+            return EventStream(request, _frames(response))
         return response
 
     return serve
