@@ -124,3 +124,14 @@ async def test_another_principal_finds_no_such_thread(store, other):
                     await attempt
         assert await runtime.threads(principal=other) == []
         assert (len(requests(billing)), await holder(runtime, result.to_thread)) == (1, "billing")
+
+
+async def test_an_edges_grants_and_each_ceiling_leave_only_what_all_of_them_list():
+    shop = Shop()
+    billing = agent("billing", "Done.", tools=[shop.tool(name, "none") for name in "abcd"])
+    triage = agent(
+        "triage", handoff_to(billing), handoffs=[Handoff(billing, grants=[MODEL, "tool:a", "tool:b", "tool:c"])]
+    )
+    runtime = in_memory(triage, ceiling=Ceiling(allow=[MODEL, "agent:billing", "tool:a", "tool:b", "tool:d"]))
+    await runtime.run(triage, "Hi.", ceiling=Ceiling(allow=[MODEL, "agent:billing", "tool:a", "tool:c", "tool:d"]))
+    assert offered(billing) == ["a"]

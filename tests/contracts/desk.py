@@ -126,9 +126,9 @@ class Desk:
         self.model.steps = deque(steps)
         return await self.runtime.send(thread, "I was charged twice.", default="triage", **WHO, **options)
 
-    async def transfer(self, packet, *steps, thread="t"):
+    async def transfer(self, packet, *steps, thread="t", input=None):
         self.model.steps = deque(steps)
-        return await self.runtime.transfer(thread, "billing", packet=packet, **WHO)
+        return await self.runtime.transfer(thread, "billing", input=input, packet=packet, **WHO)
 
     async def approve(self, result):
         return await self.runtime.approve(result.waiting[0].id, by="supervisor")

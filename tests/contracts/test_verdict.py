@@ -215,3 +215,53 @@ def test_no_value_makes_it_raise(field, value):
     verdict = judged(SOUND | {field: value} if field else value, evidence=["lookup"])
     assert verdict.reason == "invalid"
     assert all(problem.startswith("$") and problem.isprintable() for problem in verdict.problems)
+
+
+@pytest.mark.parametrize(
+    ("change", "ending"),
+    [
+        ({"taskId": "語" * 200}, f'"{"語" * 200}" is another task; this task is "t-1"'),
+        ({"taskId": "x" * 201}, f'"{"x" * 200}..." is another task; this task is "t-1"'),
+        ({"taskId": "a\u202eb"}, '"a\\u202eb" is another task; this task is "t-1"'),
+        ({"k" * 300: 1}, '..."]: is not a known field; remove it'),
+        ({7: 1}, "$.int: is not a known field; remove it"),
+        ({"version": 4242424242424242}, "not a number"),
+        ({"confirmedState": "hunter2"}, "not the string given"),
+        ({"confirmedState": ["ready"]}, "not a list"),
+        ({"acceptance": []}, "not an empty list"),
+        (authority("refund"), "must be a list like [a non-empty string], not the string given"),
+        (authority([7], ["x"]), "allowedTools[0]: must be a non-empty string, not the number 7"),
+        (authority(["refund"], [7]), "forbiddenActions[0]: must be a non-empty string, not the number 7"),
+        ({"evidence": [{"kind": "check"}]}, "reference: is missing; add it as a non-empty string"),
+        ({"evidence": [{"reference": "other"}]}, 'kind: is missing; add it as "artifact" or "check" or "decision"'),
+        ({"acceptance": ["a"] * 1023 + [7]}, "acceptance[1023]: must be a non-empty string, not the number 7"),
+    ],
+    ids=lambda each: ascii(each)[:30],
+)
+def test_one_fault_is_one_problem_that_repeats_little_of_what_was_sent(change, ending):
+    [problem] = judged(SOUND | change, evidence=["lookup"]).problems
+    assert problem.endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "said"),
+    [
+        (["other"], "is not on record"),
+        ("lookup_customer", "is not on record"),
+        (lambda item: "missing", "is not on record"),
+        (lambda item: 1 / 0, "`evidence` raised ZeroDivisionError"),
+        (lambda item: "yes", "`evidence` must answer"),
+    ],
+)
+def test_evidence_that_is_not_found_is_told_from_evidence_that_could_not_be_checked(evidence, said):
+    [problem] = judged(SOUND, evidence=evidence).problems
+    assert said in problem
+
+
+def test_a_receiver_with_no_tools_is_said_to_have_none():
+    assert judged(SOUND, allowed_tools=[]).problems[0].endswith("it may use no tools, so send []")
+
+
+def test_reading_a_packet_of_the_wrong_shape_gives_none():
+    verdict = read_packet(SOUND | {"version": 2})
+    assert (verdict.packet, verdict.reason) == (None, "invalid")

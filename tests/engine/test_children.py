@@ -1,5 +1,7 @@
 """A child does a task for its parent, and never holds the conversation."""
 
+import asyncio
+
 import pytest
 
 from handrail import Ceiling, Handoff, Limits, tool
@@ -98,3 +100,31 @@ async def test_children_are_cancelled_with_their_parent():
         assert ((await runtime.cancel(handle.id)).status, log[2:]) == ("cancelled", ["stopped"] * 2)
         await runtime.send("t", "Two.")
     assert len(results(desk)) == 2
+
+
+async def test_denying_an_agent_denies_it_as_a_child_too():
+    clerk = agent("clerk")
+    desk = agent("desk", call("clerk", input="File it."), "Done.", tools=[clerk.as_tool()], handoffs=[clerk])
+    await one_turn(desk, ceiling=Ceiling(deny=["agent:clerk"]))
+    assert (offered(desk), requests(clerk)) == ([], [])
+
+
+async def test_a_child_that_fails_leaves_no_approval_open():
+    shop = Shop()
+    gated = shop.tool("gated", "read", approval=True)
+    clerk = agent("clerk", together(call(gated), call("lookup")), tools=[gated, shop.lookup])
+    desk = agent(
+        "desk", call("clerk", input="Go."), call(gated), tools=[clerk.as_tool(limits=Limits(max_tool_calls=0)), gated]
+    )
+    assert [wait.agent for wait in (await one_turn(desk)).waiting] == ["desk"]
+
+
+async def test_a_childs_model_call_that_is_cut_off_is_charged():
+    async def for_ever(request):
+        await asyncio.Event().wait()
+
+    clerk = repeating("clerk", for_ever, cost_micros=70)
+    runtime = in_memory(agent("desk", call("clerk", input="Go."), tools=[clerk.as_tool()]))
+    handle = await runtime.start("desk", "Hi.")
+    await until(lambda: requests(clerk))
+    assert (await runtime.cancel(handle.id)).usage.cost_micros == 70

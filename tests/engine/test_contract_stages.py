@@ -275,3 +275,15 @@ async def test_the_audit_record_holds_the_verdict_and_no_history(store):
     ]
     assert "tool:refund" in set(records[1].authority_after) - set(records[1].authority_before)
     assert [text for text in ("charged", "example.com", "second charge", "hunter2") if text in repr(records)] == []
+
+
+async def test_a_receiver_that_gives_up_is_not_told_to_make_its_checks_pass():
+    async with Desk(CHECKED) as desk:
+        await desk.turn(LOOKUP, propose(), call("finish_stage", status="blocked"))
+    assert desk.model.told("billing").startswith("Your stage has ended")
+
+
+async def test_a_later_agent_is_not_told_of_checks_that_were_not_its_own():
+    async with Desk(CHECKED) as desk:
+        await desk.turn(LOOKUP, propose(), call(refund), handoff_to("audit"))
+    assert "Acceptance checks" not in desk.model.told("audit")

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 from msgspec import json
 
-from handrail import Agent, Blocked, Handoff, Limits, Runtime
+from handrail import Agent, Blocked, Handoff, Limits, Media, Runtime
 from handrail.history import last_turns, redact, without_tools
 from handrail.testing import FunctionModel, call, handoff_to, say
 from tests.engine.desk import Shop, agent, failure, in_memory, refused, repeating, requests, shown, spoken
@@ -127,3 +127,55 @@ async def test_a_reloaded_thread_gives_the_same_requests_as_one_that_stayed_in_m
     assert b"Turn 10 " not in kept[-1]
     assert statuses.count("completed") > 200
     assert "LIMIT_EXCEEDED" not in statuses
+
+
+async def turns_shown(sizes, *, image=0, settings=None, **limits):
+    """For messages of these sizes, how many turns each request holds. A turn takes about 70 bytes more."""
+    desk = repeating("desk", "Yes.", settings=settings)
+    runtime = in_memory(desk, limits=Limits(**limits))
+    for size in sizes:
+        await runtime.run(desk, ["x" * size, Media("image/png", bytes(image))] if image else "x" * size, thread="t")
+    return [sum(message.role == "user" for message in request.messages) for request in requests(desk)]
+
+
+@pytest.mark.parametrize(
+    "room",
+    [
+        {"max_context_bytes": 120_000},
+        {"settings": {"context_window": 40_000}},
+        {"settings": {"context_window": 40_000}, "image": 20_000},
+    ],
+    ids=["bytes", "window", "a window does not count files by their bytes"],
+)
+async def test_history_grows_to_three_quarters_of_its_room_and_then_drops_to_half(room):
+    assert await turns_shown([9000] * 15, **room) == [1, 2, 3, 4, 5, 6, 7, 8, 9, 6, 7, 8, 9, 6, 7]
+
+
+async def test_files_count_against_the_limit_on_bytes():
+    assert (await turns_shown([4000] * 11, image=5000, max_context_bytes=120_000))[-3:] == [9, 6, 7]
+
+
+@pytest.mark.parametrize(("last", "kept"), [(40_000, 2), (60_000, 1)])
+async def test_the_last_turn_is_dropped_only_if_three_quarters_cannot_hold_it_and_the_message(last, kept):
+    assert (await turns_shown([20_000, last, 40_000], max_context_bytes=120_000))[-1] == kept
+
+
+async def test_an_agents_input_is_shown_once_however_much_history_has_been_dropped():
+    billing = repeating("billing", "Yes.", input=list[int])
+    triage = agent("triage", *["Hello."] * 3, handoff_to(billing, input=[7]), handoffs=[billing])
+    runtime = in_memory(triage, limits=Limits(max_context_bytes=12_000))
+    for _ in range(16):
+        await runtime.send("t", "x" * 1000, default=triage)
+    assert {sum(each.kind == "input" for each in request.messages) for request in requests(billing)} == {1}
+    assert shown(billing)[0].content == "[7]"
+
+
+async def test_history_that_moved_to_a_new_thread_is_still_fitted():
+    billing = repeating("billing", "Yes.")
+    triage = agent(
+        "triage", *["Hello."] * 6, handoff_to(billing), handoffs=[Handoff(billing, new_thread=True, history="full")]
+    )
+    runtime = in_memory(triage, limits=Limits(max_context_bytes=12_000))
+    for _ in range(16):
+        assert (await runtime.send("t", "x" * 1000, default=triage)).error is None
+    assert max(request.size for request in requests(billing)) <= 9000

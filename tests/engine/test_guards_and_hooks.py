@@ -2,7 +2,7 @@
 
 import pytest
 
-from handrail import Blocked, Handoff, Limits, Runtime
+from handrail import Blocked, Handoff, Limits, Runtime, Transfer, tool
 from handrail.testing import call, handoff_to, say, together
 from tests.engine.desk import (
     Shop,
@@ -179,3 +179,47 @@ async def test_the_sources_output_guard_does_not_judge_the_targets_answer():
     billing = agent("billing", "POISON control is on 111.")
     result = await one_turn(agent("triage", handoff_to(billing), handoffs=[billing], output_guards=[no_poison]))
     assert result.output == "POISON control is on 111."
+
+
+async def test_tool_hooks_are_shown_a_models_handoff_and_not_told_twice_of_a_tool_that_hands_off():
+    events = []
+
+    class Watcher:
+        def before_tool_call(self, ctx, event):
+            events.append((event.type, event.tool, event.arguments))
+
+        after_tool_call = before_tool_call
+
+    @tool(effect="none")
+    async def route() -> Transfer:
+        return Transfer("last")
+
+    billing = agent("billing", call(route), tools=[route], handoffs=[agent("last", "Done.")], hooks=[Watcher()])
+    await one_turn(agent("triage", handoff_to(billing), handoffs=[billing], hooks=[Watcher()]))
+    calls = [("handoff", {"agent": "billing"}), ("route", {})]
+    assert events == [(hook, *each) for each in calls for hook in ("before_tool_call", "after_tool_call")]
+
+
+@pytest.mark.parametrize(("guards", "kept"), [([], ["POISON"]), ([no_poison], [])])
+async def test_a_reply_that_must_be_mended_stays_in_the_history_only_if_it_owed_no_guard_a_look(guards, kept):
+    desk = agent("desk", "POISON", '{"order": "A1"}', output=Ticket, output_guards=guards)
+    await one_turn(desk, "Hi.")
+    assert spoken(shown(desk)) == ["Hi.", *kept]
+
+
+async def test_a_childs_guard_may_replace_its_input():
+    clerk = agent("clerk", "Filed.", input_guards=[masks])
+    await one_turn(agent("desk", call("clerk", input="File SECRET."), "Done.", tools=[clerk.as_tool()]))
+    assert spoken(shown(clerk)) == ["File ***."]
+
+
+@pytest.mark.parametrize(
+    ("message", "order", "arguments"), [("SECRET", "A1", '{"order":"A1"}'), ("Hi.", "SECRET", "{}")]
+)
+async def test_a_guard_replaces_only_what_it_objects_to(message, order, arguments):
+    def mask(ctx, value):
+        return ("***" if isinstance(value, str) else Ticket(order="***")) if "SECRET" in str(value) else None
+
+    billing = agent("billing", "Done.", input=Ticket, input_guards=[mask])
+    await one_turn(agent("triage", handoff_to(billing, order=order), handoffs=[billing]), message)
+    assert "SECRET" not in seen(billing) and shown(billing)[1].calls[0].arguments == arguments

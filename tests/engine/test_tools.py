@@ -201,3 +201,25 @@ async def test_turns_on_one_thread_run_one_after_another_in_the_order_given(stor
 def test_media_that_could_not_be_read_back_is_refused(wrong):
     with refused("INVALID_INPUT", "Media"):
         Media(**{"media_type": "image/png", "url": "https://example.com/a.png", **wrong})
+
+
+async def test_a_key_that_a_tool_deletes_is_gone_on_the_next_turn():
+    @tool(effect="none")
+    async def forget(ctx: Context) -> str:
+        del ctx.state["card"]
+        return "Forgotten."
+
+    runtime = in_memory(agent("desk", call(forget), "Done.", tools=[forget]))
+    await runtime.run("desk", "Hi.", thread="t", state={"card": "4242", "name": "Ann"})
+    assert await runtime.state("t") == {"name": "Ann"}
+
+
+async def test_an_ended_run_says_which_calls_did_not_run_and_which_may_have():
+    @tool(effect="write")
+    async def pay() -> str:
+        raise ConnectionError
+
+    runtime = in_memory(agent("desk", together(call(pay), call(pay)), tools=[pay]))
+    await runtime.cancel((await runtime.run("desk", "Hi.", thread="t")).run)
+    told = [(each.content.partition(":")[0], each.error) for each in await runtime.messages("t") if each.role == "tool"]
+    assert told == [("Interrupted", True), ("Not completed", True)]

@@ -248,3 +248,25 @@ async def test_an_old_input_stays_redacted_when_the_history_is_fitted():
 def test_a_mistyped_filter_is_refused_where_it_is_written(build):
     with pytest.raises(HandrailError, match="INVALID_CONFIG"):
         build()
+
+
+async def test_a_filter_on_the_way_back_is_given_only_what_its_target_has_not_seen():
+    given = []
+
+    def note(ctx, exchanges):
+        given.append([exchange.text for exchange in exchanges if exchange.role == "user" or not exchange.tools])
+        return exchanges
+
+    async with Chain(back=note) as chain:
+        await chain.turn("ask1", handoff_to("b"), say("reply1"))
+        await chain.turn("ask2", handoff_to("a"), handoff_to("b"), say("reply2"))
+        await chain.turn("ask3", start="a")
+    assert given == [["reply1", "ask2"], ["reply2"]]
+
+
+async def test_entry_agents_that_take_turns_see_each_message_once():
+    async with Chain() as chain:
+        for turn, start in enumerate("adada", 1):
+            await chain.turn(f"ask{turn}", say(f"reply{turn}"), start=start)
+    said = [f"{word}{turn}" for turn in range(1, 6) for word in ("ask", "reply")]
+    assert [message.content for message in chain.model.requests[-1].messages] == said[:-1]

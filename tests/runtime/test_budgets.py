@@ -3,9 +3,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from handrail import Agent, Budget, Limits, Runtime
+from handrail import Agent, Budget, Limits, Runtime, tool
 from handrail.definitions.model import ModelResponse
-from handrail.testing import FunctionModel, say
+from handrail.testing import FunctionModel, call, say
 from tests.runtime.desk import ANN, Desk, Faulty, Hold, refused
 from tests.runtime.processes import process, spend
 
@@ -102,3 +102,17 @@ async def test_a_limit_on_a_model_of_unknown_price_is_refused():
             with refused("INVALID_CONFIG", "price"):
                 await runtime.run(agent, "Hi.", **limit)
         assert (await runtime.run(agent, "Hi.")).usage.cost_micros is None
+
+
+async def test_a_budget_is_charged_once_for_a_tool_at_every_step(store):
+    budget, spent = Budget("b", max_cost_micros=1000), []
+
+    @tool(effect="read", cost_micros=40)
+    async def search() -> str:
+        spent.append(await runtime.spent(budget))
+        return "Found."
+
+    model = FunctionModel(lambda request: say("Done.") if request.step == 2 else call(search), cost_micros=3)
+    async with Runtime([Agent("desk", model=model, tools=[search])], store=store) as runtime:
+        await runtime.run("desk", "Hi.", budget=budget, **ANN)
+        assert [*spent, await runtime.spent(budget)] == [43, 86, 89]

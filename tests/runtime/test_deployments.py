@@ -2,7 +2,8 @@ import pytest
 
 from handrail import Agent, Ceiling, Runtime, tool
 from handrail.stores import open_store
-from handrail.testing import FunctionModel, say
+from handrail.testing import FunctionModel, call, handoff_to, say
+from tests.engine.desk import Shop, agent, offered, requests
 from tests.runtime.desk import ANN, Desk, refused, shift_clock
 
 TRIAGE = ["model:scripted", "tool:lookup", "effect:read", "agent:billing"]
@@ -169,3 +170,29 @@ async def test_if_the_holder_or_its_edge_is_gone_send_needs_a_default(kept, gone
         with refused("DEFINITION_CHANGED", f"{gone} is gone"):
             await runtime.send("t", "Note this.", **ANN)
         assert (await runtime.send("t", "Note this.", default="stranger", **ANN)).output == "Hello."
+
+
+@pytest.mark.parametrize("child_is_new", [False, True])
+async def test_a_child_gains_nothing_from_a_deployment_during_its_parents_run(kept, child_is_new):
+    shop = Shop()
+    gated = shop.tool("gated", "none", approval=True)
+    clerk = agent("clerk", "Filed.", tools=[shop.lookup, shop.refund])
+    before = [] if child_is_new else [clerk.as_tool(grants=["model:scripted", "tool:lookup", "effect:read"])]
+    async with Runtime([agent("desk", call(gated), tools=[gated, *before])], store=kept) as runtime:
+        [wait] = (await runtime.run("desk", "Hi.")).waiting
+    desk = agent("desk", call("clerk", input="File it."), "Done.", tools=[gated, clerk.as_tool()])
+    async with Runtime([desk], store=kept, pin="call") as runtime:
+        assert (await runtime.approve(wait.id, by="sam")).output == "Done."
+    assert [offered(clerk, n) for n, _ in enumerate(requests(clerk))] == ([] if child_is_new else [["lookup"]])
+
+
+async def test_a_run_cannot_use_agents_that_a_deployment_added_meanwhile(kept):
+    shop = Shop()
+    gated = shop.tool("gated", "none", approval=True)
+    async with Runtime([agent("desk", call(gated), tools=[gated])], store=kept) as runtime:
+        [wait] = (await runtime.run("desk", "Hi.")).waiting
+    clerk = agent("clerk", tools=[agent("junior", tools=[shop.refund]).as_tool()])
+    desk = agent("desk", handoff_to("new"), "Done.", tools=[gated, clerk.as_tool()], handoffs=[agent("new")])
+    async with Runtime([desk], store=kept, pin="call") as runtime:
+        result = await runtime.approve(wait.id, by="sam")
+    assert (result.path, offered(desk)) == (["desk"], ["gated"])

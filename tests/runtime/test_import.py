@@ -2,7 +2,7 @@ import pytest
 
 from handrail import Agent, Ceiling, Contract, Handoff, HandrailError, Runtime, tool
 from handrail.history import redact
-from handrail.testing import FunctionModel, ScriptedModel, handoff_to, say
+from handrail.testing import FunctionModel, ScriptedModel, call, handoff_to, say
 
 
 @tool(effect="read")
@@ -170,3 +170,24 @@ async def test_an_import_never_overwrites_a_thread(store):
         with pytest.raises(HandrailError, match="CONFLICT"):
             await runtime.import_thread(CHAT, holder="triage", principal="ada", thread="t")
         assert [message.content for message in await runtime.messages("t")] == ["Mine.", "Hello."]
+
+
+async def test_an_import_is_treated_like_a_conversation_that_was_held_here():
+    model = FunctionModel(lambda request: say("Hello."))
+    billing, sales = Agent("billing", model=model), Agent("sales", model=model)
+    triage = Agent("triage", model=model, handoffs=[Handoff(billing, history="none")])
+    items = [*CHAT, file("data:text/plain;base64,aGk="), {"role": "assistant", "content": "Got it."}]
+    async with Runtime([triage, sales], store=":memory:") as runtime:
+        thread = await runtime.import_thread(items, holder=["triage", "billing"], principal="ada")
+        [latest] = await runtime.messages(thread, as_seen_by=billing)
+        await runtime.run(sales, "And you?", thread=thread, principal="ada")
+    assert (latest.media, latest.content) == ((), "[Left out at the handoff: text/plain]")
+    public = ["My PIN is 4821.", "Found you.", latest.content, "Got it.", "And you?"]
+    assert [message.content for message in model.requests[0].messages] == public
+
+
+async def test_calls_made_after_an_import_have_ids_of_their_own():
+    runtime, model = desk(model=ScriptedModel([call(lookup, email="b"), say("Hello.")]))
+    async with runtime:
+        await runtime.send(await runtime.import_thread(CHAT, holder="triage", principal="ada"), "Hi.", principal="ada")
+    assert len({message.call_id for message in model.requests[-1].messages if message.role == "tool"}) == 3
