@@ -8,7 +8,7 @@ demo: .venv-demo/installed
 	@.venv-demo/bin/handrail demo $(ARGS)
 
 test: .venv/installed
-	.venv/bin/pytest -q -n auto $(ARGS)
+	.venv/bin/pytest -q -n auto --dist worksteal $(ARGS)
 
 # What the tests of the React example and of the real JavaScript clients need.
 .PHONY: npm
@@ -37,7 +37,7 @@ lint: .venv/installed
 # The same tests, on the lowest version of each library that pyproject.toml allows.
 .PHONY: test-lowest
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest -q -n auto $(ARGS)
+	.venv-lowest/bin/pytest -q -n auto --dist worksteal $(ARGS)
 
 .venv-lowest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)

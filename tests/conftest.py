@@ -1,5 +1,8 @@
+import gc
 import os
+from pathlib import Path
 
+import certifi
 import pytest
 
 from tests import postgres
@@ -21,9 +24,26 @@ def _no_skip_on_ci(report):
     return report
 
 
+def pytest_collection_modifyitems(items):
+    # Begun last, the longest test would leave the other cores idle.
+    items.sort(key=lambda item: "soak" not in item.name)
+    # Every library is loaded by now, and each full collection would go through them all again.
+    gc.freeze()
+
+
 def pytest_terminal_summary(terminalreporter):
     if any(postgres.INSTALL in str(report.longrepr) for report in terminalreporter.stats.get("skipped", ())):
         terminalreporter.write_line(f"Tests that need PostgreSQL were skipped. To run them: {postgres.INSTALL}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_trusted_certificate(tmp_path_factory):
+    """No test uses TLS, but every HTTP client that is built would read the whole list of authorities."""
+    first, end, _ = Path(certifi.where()).read_bytes().partition(b"-----END CERTIFICATE-----\n")
+    (path := tmp_path_factory.mktemp("tls") / "one.pem").write_bytes(first + end)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", str(path))
+        yield
 
 
 @pytest.fixture(scope="session")
