@@ -40,7 +40,7 @@ def source(ctx: Context, name: str) -> Path:
 @tool(effect="read")
 def read_file(ctx: Context, name: str) -> str:
     """Read one of the project's files."""
-    return source(ctx, name).read_text(encoding="utf-8")
+    return source(ctx, name).read_text()
 
 
 @tool(effect="write", idempotent=True)
@@ -49,8 +49,8 @@ def write_file(ctx: Context, name: str, text: str) -> str:
     path = source(ctx, name)
     if name.startswith("test"):
         raise ToolError("Mend the code, not its tests.")
-    original = ctx.state.setdefault("originals", {}).setdefault(name, path.read_text(encoding="utf-8"))
-    path.write_text(text, encoding="utf-8")
+    original = ctx.state.setdefault("originals", {}).setdefault(name, path.read_text())
+    path.write_text(text)
     lines = difflib.unified_diff(original.splitlines(True), text.splitlines(True), name, name)
     ctx.artifacts["patch"] = ctx.artifacts.get("patch", {}) | {name: "".join(lines)}
     return 'Written. The artifact "patch" holds all changes so far.'

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from hashlib import sha256
 from itertools import count
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from urllib.parse import quote
 
 from msgspec import DecodeError, json
@@ -27,7 +27,6 @@ with needs_extra("client", "the client"):
 
 __all__ = ["Client", "RemoteRun", "RunView", "ToolView"]
 
-T = TypeVar("T")
 
 _PASSING = (429, 502, 503, 504)
 _LONGEST_PAUSE_SECONDS = 5.0
@@ -66,7 +65,7 @@ class Client:
         thread: str | None = None,
         key: str | None = None,
         if_waiting: IfWaiting = "raise",
-    ) -> "RemoteRun":
+    ) -> RemoteRun:
         """Begins a turn with an entry agent, and returns once it is on the host's disk."""
         body = {"agent": agent, "input": input, "thread": thread, "if_waiting": if_waiting}
         return await self._post("/v1/runs", body, key)
@@ -79,29 +78,29 @@ class Client:
         default: str | None = None,
         key: str | None = None,
         if_waiting: IfWaiting = "raise",
-    ) -> "RemoteRun":
+    ) -> RemoteRun:
         """Begins a turn with whoever holds the thread."""
         body = {"input": input, "default": default, "if_waiting": if_waiting}
         return await self._post(_path("threads", thread, "messages"), body, key)
 
-    def attach(self, run: str) -> "RemoteRun":
+    def attach(self, run: str) -> RemoteRun:
         return RemoteRun(self, run)
 
-    async def approve(self, wait: Wait) -> "RemoteRun":
+    async def approve(self, wait: Wait) -> RemoteRun:
         """Approves the exact call that `wait` shows."""
         return await self._post(_path("waits", wait.id, "approve"), {"digest": wait.digest})
 
-    async def reject(self, wait: Wait, reason: str = "") -> "RemoteRun":
+    async def reject(self, wait: Wait, reason: str = "") -> RemoteRun:
         return await self._post(_path("waits", wait.id, "reject"), {"reason": reason})
 
-    async def resolve(self, wait: Wait, *, done: bool, result: Any = None) -> "RemoteRun":
+    async def resolve(self, wait: Wait, *, done: bool, result: Any = None) -> RemoteRun:
         return await self._post(_path("waits", wait.id, "resolve"), {"done": done, "result": result})
 
     async def reply(self, wait: Wait, text: str) -> None:
         """Writes to the user of a thread that a person holds. It is never retried, since it would be said twice."""
         await self._call(Accepted, "POST", _path("waits", wait.id, "reply"), {"text": text}, retries=0)
 
-    async def release(self, wait: Wait, to: str, *, input: Any = None, packet: Any = None) -> "RemoteRun":
+    async def release(self, wait: Wait, to: str, *, input: Any = None, packet: Any = None) -> RemoteRun:
         return await self._post(_path("waits", wait.id, "release"), {"to": to, "input": input, "packet": packet})
 
     async def inspect(self, run: str) -> RunView:
@@ -125,7 +124,7 @@ class Client:
     async def tools(self) -> list[ToolView]:
         return await self._call(list[ToolView], "GET", "/v1/tools")
 
-    async def events(self, run: str, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event, None]:
+    async def events(self, run: str, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event]:
         """The events after a `seq`, until the run ends or, without `through_waits`, waits.
 
         A broken connection is made again, and no stored event is missed or repeated.
@@ -155,11 +154,11 @@ class Client:
                 raise self._unreachable("its event stream keeps breaking")
             await asyncio.sleep(_pause(failures - 1))
 
-    async def _post(self, path: str, body: dict[str, Any], key: str | None = None) -> "RemoteRun":
+    async def _post(self, path: str, body: dict[str, Any], key: str | None = None) -> RemoteRun:
         headers = {"Idempotency-Key": uuid.uuid4().hex if key is None else _as_header(key)}
         return RemoteRun(self, (await self._call(Accepted, "POST", path, body, headers=headers)).run)
 
-    async def _call(self, shape: type[T], method: str, path: str, body: Any = None, **options: Any) -> T:
+    async def _call[T](self, shape: type[T], method: str, path: str, body: Any = None, **options: Any) -> T:
         if body is not None:
             options["content"] = json_text(body)
             options["headers"] = {"Content-Type": "application/json", **options.get("headers", {})}
@@ -212,7 +211,7 @@ class RemoteRun:
         self.id = run
         self._client = client
 
-    def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event, None]:
+    def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event]:
         return self._client.events(self.id, after, through_waits=through_waits)
 
     async def result(self) -> RunView:

@@ -4,9 +4,7 @@ import shlex
 import sys
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
-
-T = TypeVar("T")
+from typing import Any, Literal
 
 Code = Literal[
     "INVALID_CONFIG",
@@ -91,7 +89,7 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         raise invalid_config(f"{purpose} needs the extra handrail[{extra}]: run {command}") from error
 
 
-async def if_found(reading: Awaitable[T]) -> T | None:
+async def if_found[T](reading: Awaitable[T]) -> T | None:
     try:
         return await reading
     except HandrailError as error:

@@ -97,6 +97,6 @@ def shown_arguments(json_text: str) -> dict[str, Any]:
     """A call's arguments as a person or a hook is shown them, whatever a model wrote."""
     try:
         value = json.decode(json_text)
-    except (DecodeError, RecursionError):
+    except DecodeError, RecursionError:
         value = json_text
     return value if isinstance(value, dict) else {"input": value}

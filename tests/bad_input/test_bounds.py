@@ -173,7 +173,7 @@ async def test_a_body_is_bounded_exactly_however_it_is_encoded_or_labelled(tmp_p
 
 
 def test_the_table_of_limits_has_every_default_and_names_only_files_that_exist():
-    page = (ROOT / "docs/limits.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/limits.md").read_text()
     units = {"": 1, " s": 1, " MiB": MIB, " days": 86_400}
     for kind in (Limits, HostLimits):
         for field in fields(kind):

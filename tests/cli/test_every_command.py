@@ -160,7 +160,7 @@ def test_a_tokens_expiry_is_in_local_time_like_every_other(shell):
 
 
 def test_every_command_is_in_the_manual():
-    page = Path(__file__).parents[2].joinpath("docs/commands.md").read_text(encoding="utf-8")
+    page = Path(__file__).parents[2].joinpath("docs/commands.md").read_text()
     table = page[page.index("| Command |") :].partition("\n\n")[0]
     assert {"serve", "token", "worker", "store", "audit", "graph"} <= {words[0] for words in COMMANDS}
     assert [words for words in COMMANDS if f"`{' '.join(words)}" not in table] == []

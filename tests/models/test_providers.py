@@ -32,7 +32,7 @@ AWKWARD_HISTORIES = {
 
 class Order(BaseModel):
     number: int
-    parts: list["Order"] = []
+    parts: list[Order] = []
 
 
 class Refund(BaseModel):

@@ -20,13 +20,13 @@ class Bounds(Struct, frozen=True, cache_hash=True):
     tools: Grants = None
 
     @classmethod
-    def of(cls, ceiling: Ceiling | None) -> "Bounds":
+    def of(cls, ceiling: Ceiling | None) -> Bounds:
         if ceiling is None:
             return UNBOUNDED
         allow = None if ceiling.allow is None else frozenset(ceiling.allow)
         return cls(allow, frozenset(ceiling.deny), frozenset(ceiling.ask))
 
-    def __and__(self, other: "Bounds") -> "Bounds":
+    def __and__(self, other: Bounds) -> Bounds:
         return Bounds(
             _meet(self.allow, other.allow), self.deny | other.deny, self.ask | other.ask, _meet(self.tools, other.tools)
         )

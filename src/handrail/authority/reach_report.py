@@ -78,7 +78,7 @@ class Report(Struct, frozen=True):
             if strength(route.call_approval if each_call and route.tool else route.approval) < enough
         ]
 
-    def wider_than(self, saved: "Report") -> list[Finding]:
+    def wider_than(self, saved: Report) -> list[Finding]:
         before = _by_deed(saved.routes)
         return [
             Finding(problem, route)

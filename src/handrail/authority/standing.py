@@ -17,10 +17,10 @@ class Standing(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=Fals
     def hand_to(
         self,
         target: str,
-        earlier: "Standing | None",
+        earlier: Standing | None,
         tools: Sequence[str] | None = None,
         forbidden: Sequence[str] = (),
-    ) -> "Standing":
+    ) -> Standing:
         """The target's standing after a transfer. `earlier` is the one it has on the stack, if it is there."""
         if earlier is None:
             return Standing(target, self.agent, None, _both(None, tools), _either(self.forbidden, forbidden))

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -21,8 +21,6 @@ from typer.core import TyperGroup
 
 from handrail import Runtime
 from handrail.errors import HandrailError, invalid_config, suggestion
-
-T = TypeVar("T")
 
 
 def text_option(metavar: str, help: str) -> Any:
@@ -60,7 +58,7 @@ class Commands(TyperGroup):
         logging.lastResort = _PlainLog(logging.WARNING)
         for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
             if getattr(sys, name) is None:  # The process was started with it closed.
-                setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+                setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
         try:
             # Typer itself ends quietly on Ctrl-C, and when the reader has gone.
             return super().main(*args, **options)
@@ -124,7 +122,7 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {redact_credentials(str(error))}{where}"
 
 
-def run_in(runtime: Runtime | str, command: Callable[[Runtime], Awaitable[T]], *, creates: bool = False) -> T:
+def run_in[T](runtime: Runtime | str, command: Callable[[Runtime], Awaitable[T]], *, creates: bool = False) -> T:
     """Runs `command(runtime)` inside `async with runtime`. Only with `creates` may the store be a new one."""
     loaded = load_runtime(runtime) if isinstance(runtime, str) else runtime
 
@@ -153,7 +151,7 @@ async def _require_store(store: Any) -> None:
 def login_name() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):
+    except KeyError, OSError:
         raise HandrailError("INVALID_INPUT", "this account has no login name; say who you are with --by") from None
 
 
@@ -167,7 +165,7 @@ def is_terminal() -> bool:
     return sys.stdin.isatty()
 
 
-async def read_input(runtime: Runtime, read: Callable[[], T]) -> T:
+async def read_input[T](runtime: Runtime, read: Callable[[], T]) -> T:
     """Reads on this thread, which alone gets Ctrl-C, and so stops the event loop for as long as a person takes."""
     if runtime.store.has_workers:
         await runtime.close()  # Its heartbeat would stop too, and others would take its next run for a dead one.
@@ -179,7 +177,7 @@ async def ask(runtime: Runtime, prompt: str) -> str | None:
     """A line typed at the terminal, or None for Ctrl-D or Ctrl-C."""
     try:
         return await read_input(runtime, lambda: input(prompt))
-    except (EOFError, KeyboardInterrupt):
+    except EOFError, KeyboardInterrupt:
         echo()
         return None
 

@@ -182,7 +182,7 @@ def _conversations(data: bytes, name: str) -> Iterator[tuple[str, Any]]:
         except jsonlib.JSONDecodeError as error:
             cause = f"it is not JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
             raise _refused(name, cause) from None
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             raise _refused(f"{name}, line {line}", "it is nested too deeply, or holds too long a number") from None
         if value and isinstance(value, list) and isinstance(value[0], dict) and "messages" in value[0]:
             yield from ((f"{name}, line {line}, conversation {n}", each) for n, each in enumerate(value, 1))

@@ -1,7 +1,7 @@
 """`handrail threads`, `waits` and `show`. They start no work and create no store."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -11,8 +11,6 @@ from handrail.cli.narration import aside, call_of, moment, print_outcome, speak,
 from handrail.errors import if_found, suggestion
 from handrail.runtime.latest import TurnRecord
 from handrail.runtime.records import MAX_PAGE
-
-Listed = TypeVar("Listed", ThreadInfo, Wait)
 
 Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant's.  [default: every tenant's]")]
 Subject = Annotated[
@@ -63,7 +61,7 @@ def waits(
     _print_page(found, json, "open waits", ("WAIT", "KIND", "TENANT", "PRINCIPAL", "SINCE", "AGENT", "CALL"), row)
 
 
-async def _page(
+async def _page[Listed: (ThreadInfo, Wait)](
     read: Callable[..., Awaitable[list[Listed]]], tenant: str | None, subject: str | None, after: str | None, limit: int
 ) -> tuple[list[Listed], bool]:
     """A page, and whether more follow it."""
@@ -71,7 +69,7 @@ async def _page(
     return page, len(page) == limit and bool(await read(tenant=tenant, principal=subject, after=page[-1].id, limit=1))
 
 
-def _print_page(
+def _print_page[Listed: (ThreadInfo, Wait)](
     found: tuple[list[Listed], bool],
     json: bool,
     what: str,

@@ -53,7 +53,7 @@ def serve(
     server.run(app, host, port, announce)
 
 
-def serve_demo(runtime: "Runtime", port: int) -> None:
+def serve_demo(runtime: Runtime, port: int) -> None:
     """Serves the demo on loopback, and prints a link that signs in to its console."""
     from handrail.host import Caller, create_app, server
     from handrail.host.console import sign_in_link
@@ -66,7 +66,7 @@ def serve_demo(runtime: "Runtime", port: int) -> None:
     server.run(create_app(runtime), LOOPBACK, port, announce)
 
 
-def _published(runtime: "Runtime", agent: str) -> Any:
+def _published(runtime: Runtime, agent: str) -> Any:
     from handrail.integrations.a2a import publish
 
     return publish(runtime, agent)

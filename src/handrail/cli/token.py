@@ -44,7 +44,7 @@ def create(
     caller = Caller(Principal(principal, tenant), _names(can), None if agents is None else _names(agents))
     lifetime = None if expires_in is None else _seconds(expires_in)
 
-    async def store(loaded: "Runtime") -> str:
+    async def store(loaded: Runtime) -> str:
         if isinstance(loaded.store, MemoryStore):
             raise invalid_config('a ":memory:" store would forget the token at once; give the Runtime a file')
         return await Tokens(loaded).create(caller, expires_in=lifetime)
@@ -61,7 +61,7 @@ def list_tokens(
     """List the tokens, without their secrets."""
     from handrail.host import Tokens
 
-    async def read(loaded: "Runtime") -> "list[Token]":
+    async def read(loaded: Runtime) -> list[Token]:
         return [token async for token in Tokens(loaded).list(tenant)]
 
     tokens = sorted(run_in(runtime, read), key=lambda token: token.created_at)
@@ -98,7 +98,7 @@ def _seconds(lifetime: str) -> float:
     return float(found[1]) * _SECONDS[found[2] or "s"]
 
 
-def _row(token: "Token") -> tuple[str, ...]:
+def _row(token: Token) -> tuple[str, ...]:
     who, ends = token.principal, token.expires_at
     expiry = "never" if ends is None else moment(ends)
     listed = (",".join(token.can), ",".join(token.agents))

@@ -19,7 +19,7 @@ from handrail.errors import suggestion
 MAX_SOURCE_BYTES = 16 * MAX_PACKET_BYTES
 _TOO_LARGE = f"$: the packet is too large; keep it within {MAX_PACKET_BYTES} bytes, and cite long material as evidence"
 _TOO_DEEP = "$: the packet is nested too deeply; send one JSON object with the packet's fields"
-_REPEATED = object()
+_REPEATED = sentinel("_REPEATED")
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Packet).decode
 

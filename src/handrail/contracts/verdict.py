@@ -1,7 +1,7 @@
 """Judges a packet against a task, with no runtime and no effect."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from handrail.contracts.shape import all_quoted, quoted, read_shape
 from handrail.errors import Reason
 
 Freshness = Literal["current", "stale", "missing"]
-KnownEvidence: TypeAlias = (
+type KnownEvidence = (
     Callable[[Evidence], Freshness | bool]
     | Mapping[Any, Freshness | bool]
     | Collection[str | tuple[str, str] | Evidence]

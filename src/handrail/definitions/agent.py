@@ -3,10 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
-from types import MappingProxyType
-from typing import Any, Generic, Literal
-
-from typing_extensions import TypeVar
+from typing import Any, Literal
 
 from handrail.definitions.checks import check_count, check_function, check_name, check_type, listed, settle
 from handrail.definitions.contract import Contract
@@ -16,7 +13,6 @@ from handrail.definitions.policy import Limits
 from handrail.definitions.tool import Approval, Tool, check_approval
 from handrail.errors import invalid_config
 
-Output = TypeVar("Output", default=str, covariant=True)
 OnReject = Literal["repair", "escalate", "stop"]
 
 HOOK_NAMES = (
@@ -32,7 +28,7 @@ HOOK_NAMES = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Agent(Generic[Output]):
+class Agent[Output = str]:
     """A model with instructions, tools, and the agents to which it may hand a conversation."""
 
     name: str
@@ -40,8 +36,8 @@ class Agent(Generic[Output]):
     model: Any
     instructions: str | Callable[..., Any] = ""
     description: str = ""
-    tools: "Sequence[Tool | Child]" = ()
-    handoffs: "Sequence[Handoff | Agent[Any] | str]" = ()
+    tools: Sequence[Tool | Child] = ()
+    handoffs: Sequence[Handoff | Agent[Any] | str] = ()
     input: Any = None
     output: type[Output] = str  # type: ignore[assignment]
     settings: Mapping[str, Any] | None = None
@@ -65,7 +61,7 @@ class Agent(Generic[Output]):
             self,
             tools=listed(owner, "tools", self.tools, Tool | Child, "@tool functions or agent.as_tool()"),
             handoffs=tuple(each if isinstance(each, Handoff) else Handoff(each) for each in targets),
-            settings=MappingProxyType(deepcopy(dict(self.settings or {}))),
+            settings=frozendict(deepcopy(dict(self.settings or {}))),
             input_guards=listed(owner, "input_guards", self.input_guards, Callable, "functions"),
             output_guards=listed(owner, "output_guards", self.output_guards, Callable, "functions"),
             hooks=listed(owner, "hooks", self.hooks, object, "hook objects"),
@@ -78,7 +74,7 @@ class Agent(Generic[Output]):
         if self.must_handoff and not self.handoffs:
             raise invalid_config(f"{owner}: must_handoff needs at least one target in handoffs")
 
-    def as_tool(self, grants: Sequence[str] | None = None, limits: Limits | None = None) -> "Child":
+    def as_tool(self, grants: Sequence[str] | None = None, limits: Limits | None = None) -> Child:
         """This agent as a tool of another, which gives it an input and gets its answer."""
         owner = f"child {self.name}"
         check_type(owner, "limits", limits, Limits | None, "Limits")
@@ -92,7 +88,7 @@ class Person(Agent[str]):
     """People as a handoff target. They may release the thread to an agent that held it, or along `handoffs`."""
 
     def __init__(
-        self, name: str, *, description: str = "", handoffs: "Sequence[Handoff | Agent[Any] | str]" = ()
+        self, name: str, *, description: str = "", handoffs: Sequence[Handoff | Agent[Any] | str] = ()
     ) -> None:
         super().__init__(name, model=None, description=description, handoffs=handoffs)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from types import MappingProxyType
 from typing import Any
 
 from handrail.definitions.checks import check_function, check_type, listed, settle
@@ -58,7 +57,7 @@ class Contract:
         settle(
             self,
             require=tuple(each if isinstance(each, Check) else Check(each) for each in required),
-            accept=MappingProxyType(dict(self.accept or {})),
+            accept=frozendict(self.accept or {}),
         )
         if self.allowed_tools is not None:
             tools = listed("Contract", "allowed_tools", self.allowed_tools, Tool | str, "tool names")

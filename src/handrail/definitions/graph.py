@@ -29,7 +29,7 @@ class Edge:
     """A handoff, resolved. One that is `back_only` is a person's way back to an agent on the stack."""
 
     source: str
-    target: "Node"
+    target: Node
     handoff: Handoff
     filters: tuple[Filter, ...]
     back_only: bool = False

@@ -29,11 +29,11 @@ class Manifest(Struct, frozen=True):
     ceiling: Ceiling | None
 
     @classmethod
-    def of(cls, graph: Graph) -> "Manifest":
+    def of(cls, graph: Graph) -> Manifest:
         agents = {name: _agent_manifest(node) for name, node in graph.nodes.items()}
         return cls(agents, {name: _grants(each) for name, each in graph.entry_grants.items()}, graph.ceiling)
 
-    def changes(self, today: "Manifest", roots: Iterable[str]) -> list[str]:
+    def changes(self, today: Manifest, roots: Iterable[str]) -> list[str]:
         """What differs today in the definitions that these agents reached."""
         found, queue = [], list(dict.fromkeys(roots))
         seen = set(queue)
@@ -47,7 +47,7 @@ class Manifest(Struct, frozen=True):
             seen.update(saved.edges, saved.children)
         return found
 
-    def changes_in(self, today: "Manifest", agent: str, parts: Iterable[str]) -> list[str]:
+    def changes_in(self, today: Manifest, agent: str, parts: Iterable[str]) -> list[str]:
         if agent not in today.agents:
             return [f"agent {agent} is gone"]
         before = self.agents[agent].parts if agent in self.agents else {}

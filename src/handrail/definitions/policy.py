@@ -27,7 +27,7 @@ class Principal:
         check_identifier("a principal's tenant", self.tenant)
 
     @classmethod
-    def of(cls, principal: "Principal | str") -> "Principal":
+    def of(cls, principal: Principal | str) -> Principal:
         return principal if isinstance(principal, Principal) else cls(principal)
 
 
@@ -66,7 +66,7 @@ class Limits:
     def named(self) -> dict[str, int | float]:
         return {name: value for name, value in vars(self)["_named"].items() if value is not None}
 
-    def narrowed(self, named: Mapping[str, int | float] | None) -> "Limits":
+    def narrowed(self, named: Mapping[str, int | float] | None) -> Limits:
         if not named:
             return self
         own = vars(self)

@@ -3,11 +3,10 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Annotated, Any, Literal, NotRequired, Protocol, get_type_hints
+from typing import Annotated, Any, Literal, NotRequired, Protocol, TypedDict, get_type_hints
 
 from pydantic import ConfigDict, Field, with_config
 from pydantic.fields import FieldInfo
-from typing_extensions import TypedDict
 
 from handrail.definitions.checks import check_count, check_function, check_name, check_seconds, listed, settle
 from handrail.definitions.context import Context

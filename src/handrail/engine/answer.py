@@ -84,5 +84,5 @@ async def _pass_guards(x: Execution, node: Node, shape: Shape | None, value: Any
         return shape.parse(text) if shape else text, text
     except Objection as objection:
         raise HandrailError("GUARD_BLOCKED", str(objection)) from None
-    except (Misfit, ValueError):
+    except Misfit, ValueError:
         raise HandrailError("INVALID_OUTPUT", f"a guard of {node.name} returned a value of the wrong type") from None

@@ -113,7 +113,7 @@ async def _reconcile(x: Execution, tool: Tool, reconcile: Callable[..., Any], ca
         value = await _invoke(x, tool, reconcile, iscoroutinefunction(reconcile), given, {})
     except ToolError as error:
         return e.Finished(call.call.id, f"{nothing_happened} {storable(error.message)}", True)
-    except (_Failed, Misfit):
+    except _Failed, Misfit:
         return None
     if value is False:
         return e.Finished(call.call.id, nothing_happened, True)
@@ -171,7 +171,7 @@ def _result(x: Execution, tool: Tool, call: Call, value: Any) -> e.Finished:
         if isinstance(value, Media) or (isinstance(value, list) and any(isinstance(part, Media) for part in value)):
             value, media = split_media(value if isinstance(value, list) else [value])
         content = storable(value) if isinstance(value, str) else json_text(value)
-    except (ValueError, RecursionError, HandrailError):
+    except ValueError, RecursionError, HandrailError:
         log.exception("tool %s returned a %s, which JSON cannot hold", tool.name, type(value).__name__)
         return e.Finished(call_id, "The tool ran, but its result could not be recorded.", tool.effect != "write")
     if (size := text_bytes(content) + (media_bytes(media) if media else 0)) > x.limits.max_context_bytes:

@@ -124,7 +124,7 @@ class EvidenceBook:
             for item in json.decode(redacted(frame.brief, self._view.redactions).content)["evidence"]:
                 if item["kind"] == kind and item.get("call") == sighting.call:
                     return {name: item[name] for name in ("call", "arguments", "value")}
-        except (DecodeError, LookupError, TypeError):  # A guard or a redaction has left it no packet.
+        except DecodeError, LookupError, TypeError:  # A guard or a redaction has left it no packet.
             pass
         return None
 

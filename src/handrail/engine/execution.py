@@ -37,7 +37,7 @@ class Fatal(HandrailError):
 
     entries: tuple[e.Entry, ...] = ()
 
-    def recording(self, *entries: e.Entry) -> "Fatal":
+    def recording(self, *entries: e.Entry) -> Fatal:
         self.entries = entries
         return self
 

@@ -139,7 +139,7 @@ def _stamped(x: Execution, edge: Edge, call: Call, fields: str, version: str, us
     """A model's fields as a packet, with all that the model has no say in."""
     try:
         proposed = _decode_fields(fields)
-    except (DecodeError, RecursionError):
+    except DecodeError, RecursionError:
         raise Rejection("invalid", ["the arguments must be one JSON object"]) from None
     contract = edge.handoff.contract
     assert contract is not None

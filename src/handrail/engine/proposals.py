@@ -27,7 +27,7 @@ def packet_text(packet: Any) -> str | None:
         if isinstance(packet, bytes):
             return packet.decode(detect_encoding(packet))
         return packet.to_json() if isinstance(packet, Packet) else json_text(packet)
-    except (ValueError, TypeError, RecursionError):
+    except ValueError, TypeError, RecursionError:
         return ""
 
 
@@ -74,7 +74,7 @@ def check_input(node: Node, given: str | None) -> tuple[Any, str | None]:
 def _fields(arguments: str) -> dict[str, Any] | None:
     try:
         return json.decode(arguments, type=dict[str, Any])
-    except (DecodeError, RecursionError):
+    except DecodeError, RecursionError:
         return None
 
 

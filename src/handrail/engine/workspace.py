@@ -74,7 +74,7 @@ def decoded(values: Mapping[str, Raw]) -> dict[str, Any]:
 def encoded(values: Mapping[str, Any], name: str, max_bytes: int, code: Code) -> dict[str, Raw]:
     try:
         found = {storable(key): Raw(json_text(value).encode()) for key, value in list(values.items())}
-    except (ValueError, AttributeError, RecursionError):
+    except ValueError, AttributeError, RecursionError:
         raise HandrailError(code, f"{name} must be a dict with text keys and values that JSON can hold") from None
     if (size := sum(len(key) + len(value) for key, value in found.items())) > max_bytes:
         raise HandrailError("LIMIT_EXCEEDED", f"{name} takes {size:,} bytes, more than max_state_bytes={max_bytes:,}")

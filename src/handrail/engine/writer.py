@@ -16,7 +16,7 @@ _ROWS_PER_READ = 1024
 
 async def stored_rows(
     store: Store, thread: str, journal: str, start: int, limit: int = 32
-) -> AsyncGenerator[list[Row], None]:
+) -> AsyncGenerator[list[Row]]:
     """A journal's rows from `start` on, in pages that grow, so that neither a few nor many cost much."""
     while True:
         rows = await store.rows(journal, start, limit)

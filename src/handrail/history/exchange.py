@@ -15,7 +15,7 @@ class Exchange(Struct, frozen=True):
     messages: tuple[Message, ...]
 
     @classmethod
-    def note(cls, text: str) -> "Exchange":
+    def note(cls, text: str) -> Exchange:
         """A new user-role exchange, such as a summary of those that the filter drops."""
         return cls((Message("user", text, kind="note"),))
 
@@ -35,7 +35,7 @@ class Exchange(Struct, frozen=True):
     def text(self) -> str:
         return "\n".join(message.content for message in self.messages if message.content)
 
-    def map_text(self, change: Callable[[str], str]) -> "Exchange":
+    def map_text(self, change: Callable[[str], str]) -> Exchange:
         """A copy with `change` applied once to each text, each result and each string among the arguments."""
         return Exchange(tuple(map_text(message, change) for message in self.messages))
 
@@ -66,7 +66,7 @@ def map_text(message: Message, change: Callable[[str], str]) -> Message:
 def _map_arguments(arguments: str, change: Callable[[str], str]) -> str:
     try:
         value = json.decode(arguments)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return change(arguments)
     changed = _map_strings(value, change)
     return arguments if changed == value else json.encode(changed).decode()

@@ -77,7 +77,7 @@ class _Redactor:
         try:
             value = json.decode(text)
             hidden = self._value(value)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return self._plain(text)
         # A pattern may span a key and its value, so the whole gets a pass of its own.
         return self._plain(text if hidden == value else json.encode(hidden).decode(), after_values=True)

@@ -58,7 +58,7 @@ class Transcript(Sequence[Message]):
 class _Origin(Struct):
     """The source's view as it stood at a transfer, and what was let across."""
 
-    source: "View"
+    source: View
     length: int
     size: int
     crossing: Crossing
@@ -86,7 +86,7 @@ class View:
         self.left_at = left_at
         self.memo: Memo = {}
 
-    def fork(self, crossing: Crossing, turn: int, latest: int) -> "View":
+    def fork(self, crossing: Crossing, turn: int, latest: int) -> View:
         """A new view of what crosses from this one. It goes on hiding whatever this one hides."""
         view = View((), merged(self.redactions, crossing.redactions))
         view._origin = _Origin(self, len(self._own), self._own_size, crossing, turn, latest)
@@ -111,14 +111,14 @@ class View:
             first = bisect_left(messages, start, 0, length, key=position)
             yield from messages[first : bisect_left(messages, end, first, length, key=position)]
 
-    def hiding(self, redactions: Redactions) -> "View":
+    def hiding(self, redactions: Redactions) -> View:
         """This view, or a copy if it does not yet hide all of these."""
         combined = merged(self.redactions, redactions)
         if combined == self.redactions:
             return self
         return View((redacted(message, combined) for message in self.since(0)), combined, self.left_at)
 
-    def detached(self) -> "View":
+    def detached(self) -> View:
         """This view with no pointer into another, so that chains of them cannot grow without end."""
         return View(self.since(0), self.redactions, self.left_at) if self._origin else self
 

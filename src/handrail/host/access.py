@@ -115,9 +115,7 @@ class Access:
         self.require("read", "operate")
         return await self._runtime.attach(run, principal=await self._owner_of(run), resume=False)
 
-    async def events(
-        self, handle: Handle[Any], after: int = 0, *, through_waits: bool = True
-    ) -> AsyncGenerator[Event, None]:
+    async def events(self, handle: Handle[Any], after: int = 0, *, through_waits: bool = True) -> AsyncGenerator[Event]:
         self.require("read", "operate")
         async for event in handle.events(after, through_waits=through_waits):
             yield event if self.caller.is_staff else public_event(event)

@@ -258,7 +258,7 @@ def _view(access: Access, result: Result[Any]) -> RunView:
     )
 
 
-async def _frames(access: Access, handle: Handle[Any], after: int, through_waits: bool) -> AsyncGenerator[bytes, None]:
+async def _frames(access: Access, handle: Handle[Any], after: int, through_waits: bool) -> AsyncGenerator[bytes]:
     has_ended = False
     async for event in access.events(handle, after, through_waits=through_waits):
         # What is not stored repeats the seq before it, and has no id to resume from.

@@ -38,7 +38,7 @@ class Host:
         self._unrecoverable: set[str] = set()
 
     @staticmethod
-    def of(request: Request) -> "Host":
+    def of(request: Request) -> Host:
         host: Host = request.app.state.host
         return host
 

@@ -37,7 +37,7 @@ class EventStream(Response):
     def __init__(
         self,
         request: Request,
-        frames: AsyncGenerator[bytes, None],
+        frames: AsyncGenerator[bytes],
         headers: Mapping[str, str] | None = None,
         *,
         identify: Callable[[Request], Awaitable[Caller | None]] | None = None,
@@ -74,7 +74,7 @@ class EventStream(Response):
     async def _is_still_allowed(self) -> bool:
         try:
             now = await self._identify(self._request)
-        except (HandrailError, HTTPException):
+        except HandrailError, HTTPException:
             return False
         return now is not None and now.principal == self._caller.principal and now.can >= self._caller.can
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping, MutableMapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from handrail.contracts.packet import Packet
 from handrail.contracts.verdict import KnownEvidence, read_packet
@@ -14,8 +14,7 @@ with needs_extra("openai-agents", "A contract in the OpenAI Agents SDK"):
 
 __all__ = ["contract_handoff"]
 
-T = TypeVar("T")
-FromContext: TypeAlias = Callable[[RunContextWrapper[Any]], T | Awaitable[T]]
+type FromContext[T] = Callable[[RunContextWrapper[Any]], T | Awaitable[T]]
 _PACKETS = "handrail_packets"
 
 

@@ -21,7 +21,7 @@ class Call(Struct):
     """A call that the model has not yet been shown the result of."""
 
     call: ToolCall
-    lane: "Lane"
+    lane: Lane
     attempts: int = 0
     write_at: float | None = None
     result: e.Finished | None = None
@@ -40,7 +40,7 @@ class Lane(Struct):
     id: str
     agent: str
     tallies: tuple[Tally, ...]
-    parent: "Lane | None" = None
+    parent: Lane | None = None
     began_ms: int | None = None
     entering: bool = True
     step: int = 0
@@ -96,7 +96,7 @@ class Run:
         self.ended: e.Ended | None = None
 
     @classmethod
-    def begin(cls, started: e.Started, thread: str) -> "Run":
+    def begin(cls, started: e.Started, thread: str) -> Run:
         output_of = started.agent if started.proposal is None else None
         position = started.turn * TURN_SPAN
         limits = started.limits or {}

@@ -1,7 +1,7 @@
 """The fold of a thread: who holds it, on what terms, and what each agent has seen."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import json
 from msgspec.structs import replace
@@ -19,8 +19,6 @@ from handrail.journal.values import Facts, Frame, Sighting
 from handrail.messages import Message
 
 TURNS_PER_CHECKPOINT = 32
-
-T = TypeVar("T")
 
 
 class Thread:
@@ -248,7 +246,7 @@ class Thread:
         self.run = Run(_copy(entry.progress)) if entry.progress else None
 
 
-def _copy(value: T) -> T:
+def _copy[T](value: T) -> T:
     return json.decode(json.encode(value), type=type(value))
 
 

@@ -25,7 +25,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     reason: Reason | None = None
 
     @classmethod
-    def of(cls, error: HandrailError) -> "Failure":
+    def of(cls, error: HandrailError) -> Failure:
         return cls(error.code, error.message, error.reason)
 
     def error(self) -> HandrailError:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from random import uniform
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from handrail.definitions.addresses import checked_headers
@@ -19,8 +19,6 @@ from handrail.messages import Media, ToolCall, media_bytes, storable
 from handrail.models.failures import Failure, log
 from handrail.models.prices import Prices, Tariff
 from handrail.models.rendering import Prompt, with_fewer_files
-
-Client = TypeVar("Client")
 
 _FIRST_BACKOFF_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 60
@@ -56,7 +54,7 @@ class Reply:
 
 
 @dataclass
-class _Connection(Generic[Client]):
+class _Connection[Client]:
     client: Client | None = None
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
     users: int = 0
@@ -80,7 +78,7 @@ class Relay:
             self._stream.discard()
 
 
-class Adapter(Model, Generic[Client]):
+class Adapter[Client](Model):
     """A model behind a client library. Nothing is imported, read or opened before its first use."""
 
     _extra: ClassVar[str]

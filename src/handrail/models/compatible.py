@@ -56,10 +56,10 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
     def _takes(self, media: Media) -> bool:
         return is_image_or_pdf(media) and (media.data is not None or media.media_type.startswith("image/"))
 
-    async def _open(self) -> "AsyncOpenAI":
+    async def _open(self) -> AsyncOpenAI:
         return await asyncio.to_thread(self._build_client)
 
-    def _build_client(self) -> "AsyncOpenAI":
+    def _build_client(self) -> AsyncOpenAI:
         with needs_extra(self._extra, self._owner):
             import openai
 
@@ -80,7 +80,7 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
             timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
         )
 
-    async def _close(self, client: "AsyncOpenAI") -> None:
+    async def _close(self, client: AsyncOpenAI) -> None:
         await client.close()
 
     def _settings(self, request: ModelRequest) -> dict[str, Any]:
@@ -106,11 +106,11 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
             settings.setdefault("stream_options", {"include_usage": True})
         try:
             return _encode({**settings, "model": self.name, "stream": streamed, **fields})
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise invalid_config(f'model "{self.name}": an agent\'s settings hold a value that is not JSON') from None
 
     async def _attempt(
-        self, client: "AsyncOpenAI", prompt: Prompt, settings: dict[str, Any], stream: Relay | None
+        self, client: AsyncOpenAI, prompt: Prompt, settings: dict[str, Any], stream: Relay | None
     ) -> Reply:
         import httpx2
         import openai
@@ -148,5 +148,5 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
             raise failures.broken_off() from None
         except openai.APIError:  # An error event in the middle of a stream.
             raise failures.broken_off() from None
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise failures.unreadable() from None

@@ -68,12 +68,12 @@ class HostedModel(Adapter["LibraryModel"]):
             settings.setdefault("openai_store", False)
         return settings | {pointer: None for pointer in _POINTERS if pointer in settings}
 
-    async def _open(self) -> "LibraryModel":
+    async def _open(self) -> LibraryModel:
         # Importing a provider's client takes seconds, and finding its credentials may read files.
         model = await asyncio.to_thread(self._build_model)
         return await model.__aenter__()
 
-    def _build_model(self) -> "LibraryModel":
+    def _build_model(self) -> LibraryModel:
         with needs_extra(self._extra, self._owner):
             from handrail.models.hosted_format import build_model
         model = build_model(self._model) if isinstance(self._model, str) else self._model
@@ -84,11 +84,11 @@ class HostedModel(Adapter["LibraryModel"]):
             )
         return model
 
-    async def _close(self, client: "LibraryModel") -> None:
+    async def _close(self, client: LibraryModel) -> None:
         await client.__aexit__(None, None, None)
 
     async def _attempt(
-        self, client: "LibraryModel", prompt: Prompt, settings: dict[str, Any], stream: Relay | None
+        self, client: LibraryModel, prompt: Prompt, settings: dict[str, Any], stream: Relay | None
     ) -> Reply:
         from handrail.models.hosted_format import ask
 

@@ -77,7 +77,7 @@ async def ask(model: Model, prompt: Prompt, settings: dict[str, Any], stream: Re
         if not response.usage.input_tokens and "finish_reason" not in (response.provider_details or ()):
             raise failures.broken_off()
         return _reply(response)
-    except (Failure, HandrailError, TimeoutError):
+    except Failure, HandrailError, TimeoutError:
         raise
     except Exception as error:  # Not every client's errors are wrapped, and none may be shown as it is.
         raise _failure(error, model) from None

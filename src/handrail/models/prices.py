@@ -34,13 +34,13 @@ class Prices:
 class Tariff:
     """One model's entry in genai-prices, or an entry made from the application's own `Prices`."""
 
-    def __init__(self, entry: "ModelInfo") -> None:
+    def __init__(self, entry: ModelInfo) -> None:
         self._entry = entry
         self.context_window = entry.context_window
         self._highest_rates = lru_cache(maxsize=8)(self._find_highest_rates)
 
     @classmethod
-    def given(cls, prices: Prices) -> "Tariff":
+    def given(cls, prices: Prices) -> Tariff:
         from genai_prices.types import ClauseEquals, ModelInfo, ModelPrice
 
         rates = {"input_mtok": prices.input, "output_mtok": prices.output, "cache_read_mtok": prices.cached_input}
@@ -48,7 +48,7 @@ class Tariff:
         return cls(ModelInfo("given", ClauseEquals("given"), prices=ModelPrice(**exact)))
 
     @classmethod
-    def listed(cls, model: str, *, provider: str | None = None, url: str | None = None) -> "Tariff | None":
+    def listed(cls, model: str, *, provider: str | None = None, url: str | None = None) -> Tariff | None:
         from genai_prices.data_snapshot import get_snapshot
 
         try:

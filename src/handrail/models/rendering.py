@@ -134,7 +134,7 @@ def _answer_text(output: Mapping[str, Any], arguments: str) -> str:
         return arguments
     try:
         return bytes(msgspec.json.decode(arguments, type=_Wrapped).value).decode()
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return arguments  # The engine validates it, and tells the model what is wrong.
 
 
@@ -146,7 +146,7 @@ def _legal_call(call: ToolCall) -> ToolCall:
     arguments = call.arguments
     try:
         _decode_object(arguments)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         arguments = msgspec.json.encode({"malformed_arguments": arguments}).decode()
     return ToolCall(wire_name(call.name), arguments, call.id)
 

@@ -1,16 +1,16 @@
 """A run that may still be under way, here or in another process."""
 
 from collections.abc import AsyncGenerator
-from typing import Any, Generic
+from typing import Any
 
 from handrail.journal.events import Event
 from handrail.runtime.reading import Reading
-from handrail.runtime.result import Output, Result
+from handrail.runtime.result import Result
 from handrail.runtime.scheduler import POLL_SECONDS, SLOWEST_POLL_SECONDS, Scheduler
 from handrail.runtime.ticket import Ticket
 
 
-class Handle(Generic[Output]):
+class Handle[Output = Any]:
     """Dropping a handle, or cancelling a task that waits on one, leaves the run going."""
 
     def __init__(self, run: str, scheduler: Scheduler, reading: Reading, ticket: Ticket | None, resumes: bool) -> None:
@@ -20,7 +20,7 @@ class Handle(Generic[Output]):
         self._ticket = ticket
         self._resumes = resumes
 
-    def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event, None]:
+    def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event]:
         """The events after a `seq`, until the run ends or, without `through_waits`, waits."""
         feed = None
         if self._ticket:

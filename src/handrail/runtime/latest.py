@@ -49,7 +49,7 @@ async def latest_turns(
     return turns[::-1]
 
 
-async def _backwards(store: Store, record: ThreadRecord, end: int) -> AsyncGenerator[_Decoded, None]:
+async def _backwards(store: Store, record: ThreadRecord, end: int) -> AsyncGenerator[_Decoded]:
     while end > 0:
         start = max(0, end - _ROWS_PER_READ)
         rows = await store.rows(record.journal, start, end - start)

@@ -99,7 +99,7 @@ class Reading:
         result.input_accepted = unbegun.input_accepted
         return result
 
-    async def replay(self, record: ThreadRecord, replay: Replay) -> AsyncGenerator[list[Event], None]:
+    async def replay(self, record: ThreadRecord, replay: Replay) -> AsyncGenerator[list[Event]]:
         """Folds a thread from its first row, a page at a time."""
         async for rows in stored_rows(self._store, record.id, record.journal, 0, 256):
             yield [
@@ -108,7 +108,7 @@ class Reading:
                 for event in replay.fold(e.decode(row.body, record.id, row.seq), row.seq, row.time)
             ]
 
-    async def events(self, run: str, after: int, through_waits: bool, feed: Feed | None) -> AsyncGenerator[Event, None]:
+    async def events(self, run: str, after: int, through_waits: bool, feed: Feed | None) -> AsyncGenerator[Event]:
         """A run's events, from the store or, while this process works on it, from its feed."""
         reader, pause, text = None, POLL_SECONDS, None
         while True:

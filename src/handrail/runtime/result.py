@@ -2,10 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import Any
 
 from msgspec import json, to_builtins
-from typing_extensions import TypeVar
 
 from handrail.definitions.graph import Graph
 from handrail.definitions.shape import Misfit
@@ -13,8 +12,6 @@ from handrail.errors import HandrailError
 from handrail.journal.run import Run
 from handrail.journal.values import Status, Tally, Wait
 from handrail.messages import Message
-
-Output = TypeVar("Output", default=Any, covariant=True)
 
 
 @dataclass(slots=True)
@@ -28,10 +25,10 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
-    by_agent: dict[str, "Usage"] = field(default_factory=dict)
+    by_agent: dict[str, Usage] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tally: Tally, by_agent: dict[str, Tally]) -> "Usage":
+    def of(cls, tally: Tally, by_agent: dict[str, Tally]) -> Usage:
         counts = (tally.model_calls, tally.tool_calls, tally.handoffs)
         tokens = (tally.input_tokens, tally.output_tokens, tally.cached_tokens)
         shares = {agent: cls.of(share, {}) for agent, share in by_agent.items()}
@@ -39,7 +36,7 @@ class Usage:
 
 
 @dataclass(slots=True, repr=False)
-class Result(Generic[Output]):
+class Result[Output = Any]:
     """`thread` is where the run began, `agent` who holds it now, and `messages` what was said in it."""
 
     run: str
@@ -58,7 +55,7 @@ class Result(Generic[Output]):
     _waits_opened: int = 0
 
     @classmethod
-    def of(cls, run: Run, graph: Graph) -> "Result[Any]":
+    def of(cls, run: Run, graph: Graph) -> Result[Any]:
         progress, failure = run.progress, run.error
         output = plain = run.output
         if run.ended and run.ended.typed_by and run.output:

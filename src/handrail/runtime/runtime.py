@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import partial
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from msgspec.structs import replace
 
@@ -29,8 +29,6 @@ from handrail.runtime.result import Result
 from handrail.runtime.ticket import Ticket
 from handrail.runtime.turns import TurnOptions, as_json, make_turn
 from handrail.stores import Store, open_store
-
-T = TypeVar("T")
 
 
 class Runtime(Records):
@@ -84,7 +82,7 @@ class Runtime(Records):
     # Turns
 
     @overload
-    async def run(
+    async def run[T](
         self, agent: Agent[T], input: Any, *, thread: str | None = None, **options: Unpack[TurnOptions]
     ) -> Result[T]: ...
     @overload
@@ -104,7 +102,7 @@ class Runtime(Records):
         check_identifier("a thread's id", thread)
         return await self._outcome(self._submit(self._turn(options, thread, input, default=default)))
 
-    async def start(
+    async def start[T](
         self,
         agent: Agent[T] | str | None,
         input: Any,
@@ -117,7 +115,7 @@ class Runtime(Records):
         turn = self._turn(options, thread, input, agent=agent, default=default)
         return await self._handle(self._submit(turn, streaming=True))
 
-    async def enqueue(
+    async def enqueue[T](
         self,
         agent: Agent[T] | str | None,
         input: Any,

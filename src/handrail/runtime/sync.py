@@ -7,25 +7,22 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from functools import wraps
 from types import TracebackType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Self, Unpack, overload
 
 from handrail.definitions.agent import Agent
 from handrail.errors import invalid_config
 from handrail.journal.events import Event
 from handrail.runtime.handle import Handle
-from handrail.runtime.result import Output, Result
+from handrail.runtime.result import Result
 from handrail.runtime.runtime import Runtime
 from handrail.runtime.turns import TurnOptions
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def _blocking(
+def _blocking[**P, T](
     method: Callable[Concatenate[Runtime, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["SyncRuntime", P], T]:
+) -> Callable[Concatenate[SyncRuntime, P], T]:
     @wraps(method)
-    def call(self: "SyncRuntime", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(self: SyncRuntime, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._wait(lambda: method(self.runtime, *args, **kwargs))
 
     return call
@@ -35,7 +32,7 @@ def _handling(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., 
     """For a method that may return a handle, which must then block too."""
 
     @wraps(method)
-    def call(self: "SyncRuntime", /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: SyncRuntime, /, *args: Any, **kwargs: Any) -> Any:
         outcome = self._wait(lambda: method(self.runtime, *args, **kwargs))
         return SyncHandle(self, outcome) if isinstance(outcome, Handle) else outcome
 
@@ -75,7 +72,7 @@ class SyncRuntime:
                 thread.join()
 
     @overload
-    def run(
+    def run[T](
         self, agent: Agent[T], input: Any, *, thread: str | None = None, **options: Unpack[TurnOptions]
     ) -> Result[T]: ...
     @overload
@@ -118,7 +115,7 @@ class SyncRuntime:
     erase = _blocking(Runtime.erase)
     purge = _blocking(Runtime.purge)
 
-    def _wait(self, work: Callable[[], Awaitable[T]]) -> T:
+    def _wait[T](self, work: Callable[[], Awaitable[T]]) -> T:
         async def on_the_loop() -> T:
             return await work()
 
@@ -150,7 +147,7 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
         runner.get_loop().run_forever()
 
 
-class SyncHandle(Generic[Output]):
+class SyncHandle[Output = Any]:
     """A `Handle` for blocking code."""
 
     def __init__(self, runtime: SyncRuntime, handle: Handle[Output]) -> None:

@@ -65,7 +65,7 @@ class Ticket:
             raise self.error
         return self.result
 
-    def _changed(self) -> "asyncio.Future[None]":
+    def _changed(self) -> asyncio.Future[None]:
         self._waiters.append(waiter := asyncio.get_running_loop().create_future())
         return waiter
 

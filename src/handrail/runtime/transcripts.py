@@ -114,7 +114,7 @@ def _call(their_id: str, function: Mapping[str, Any]) -> _Call:
         raise ValueError('the "name" of a call is blank')
     try:
         return _Call(their_id, name, storable(arguments) if isinstance(arguments, str) else json_text(arguments))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise ValueError('"arguments" must be JSON text, or a value that JSON can hold') from None
 
 

@@ -140,5 +140,5 @@ def _read_input(given: Any) -> tuple[str, tuple[Media, ...], bool]:
 def as_json(value: Any, what: str) -> str:
     try:
         return json_text(value)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise HandrailError("INVALID_INPUT", f"{what} is a {type(value).__name__} that JSON cannot hold") from None

@@ -20,10 +20,10 @@ class Unbegun(Struct, frozen=True, omit_defaults=True):
     input_accepted: bool = True
 
     @classmethod
-    def of(cls, record: RunRecord) -> "Unbegun":
+    def of(cls, record: RunRecord) -> Unbegun:
         try:
             return json.decode(record.request or b"{}", type=cls)
-        except (ValueError, HandrailError):
+        except ValueError, HandrailError:
             return cls(error=UNREADABLE)
 
     def record(self, turn: Turn, root: str, thread: str, status: Status, owner: str | None = None) -> RunRecord:

@@ -12,7 +12,7 @@ def is_postgres_url(location: str) -> bool:
     return location.strip().startswith(("postgresql://", "postgres://"))
 
 
-def open_store(location: "str | os.PathLike[str] | Store") -> Store:
+def open_store(location: str | os.PathLike[str] | Store) -> Store:
     """The store at a location. Nothing is touched until it is first used."""
     if not isinstance(location, str | os.PathLike):
         if hasattr(location, "commit") and hasattr(location, "rows"):

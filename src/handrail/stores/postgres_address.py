@@ -38,7 +38,7 @@ class Address:
     direct: dict[str, Any] = field(repr=False)
 
     @classmethod
-    def of(cls, url: str) -> "Address":
+    def of(cls, url: str) -> Address:
         base, _, query = url.strip().partition("?")
         pairs = [pair.partition("=") for pair in query.split("&") if pair]
         direct = {_DIRECT[name]: unquote(value) for name, _, value in pairs if name in _DIRECT}
@@ -47,7 +47,7 @@ class Address:
         login = url.partition("://")[2].rpartition("@")[0]
         try:
             given: dict[str, Any] | None = conninfo_to_dict(f"{base}?{rest}")
-        except (psycopg.Error, UnicodeError):
+        except psycopg.Error, UnicodeError:
             given = None
         if given is None or set(login) & set("@/?") or not _are_ports(given.get("port", ""), direct.get("port", "")):
             raise invalid_config(

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg import AsyncConnection, sql
@@ -15,7 +15,6 @@ from handrail.errors import HandrailError
 from handrail.stores.postgres_address import Address, Outage
 from handrail.stores.postgres_schema import Connection, migrate
 
-T = TypeVar("T")
 Listener = Callable[[str], None]
 
 POOL_SIZE = 8
@@ -76,7 +75,7 @@ class Link:
         except psycopg.Error as error:
             raise self.address.unavailable(error) from error
 
-    async def repeatable(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+    async def repeatable[T](self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Does work that is safe to do twice, so that a connection which died while idle troubles nobody."""
         used = None
         try:

@@ -21,10 +21,10 @@ from handrail.stores.sqlite_file import Presence, connect, note_removal, scrub
 class _Job(Struct):
     """A transaction's statements, or else a function of the worker. One with neither stops it."""
 
-    future: "asyncio.Future[Any]"
+    future: asyncio.Future[Any]
     statements: list[Statement] | None = None
     sync: bool = False
-    work: "Callable[[_Worker], Any] | None" = None
+    work: Callable[[_Worker], Any] | None = None
     outcome: Any = None
 
 
@@ -60,13 +60,13 @@ class SQLiteStore(SQLStore):
         self,
         statements: list[Statement] | None = None,
         sync: bool = False,
-        work: "Callable[[_Worker], Any] | None" = None,
-    ) -> "asyncio.Future[Any]":
+        work: Callable[[_Worker], Any] | None = None,
+    ) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
         self._running_worker().jobs.put(_Job(future, statements, sync, work))
         return future
 
-    def _running_worker(self) -> "_Worker":
+    def _running_worker(self) -> _Worker:
         if self._worker is None:
             self._worker = _Worker(self.path)
             self._worker.start()

@@ -86,7 +86,7 @@ def demo(
         echo(f"The desk is kept in {keep}. From there, try: handrail threads desk:runtime")
 
 
-async def _converse(tour: "Tour", sample: bool) -> None:
+async def _converse(tour: Tour, sample: bool) -> None:
     echo("Your orders: a desk lamp (1001), headphones (1002), a coffee grinder (1003).")
     if is_terminal() and not sample:
         echo('Try "I was charged twice" or "Where are my headphones?". Ctrl-D leaves.\n')
@@ -112,4 +112,4 @@ def _prepare(folder: Path, module: str) -> None:
     is_ours = path.exists() and path.read_bytes().startswith(module.splitlines()[0].encode())
     if not is_ours and (taken := [name for name in ("desk.py", "desk.db", "shop.db") if (folder / name).exists()]):
         raise HandrailError("CONFLICT", f"{folder} already has a {taken[0]} that is not the demo's; give a new folder")
-    path.write_text(module, encoding="utf-8")
+    path.write_text(module)

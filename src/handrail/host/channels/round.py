@@ -154,7 +154,7 @@ class Round:
     async def _attempt(self, address: Address, reply: Reply) -> None:
         try:
             await self._channel.deliver(address, reply)
-        except (TryLater, Undeliverable):
+        except TryLater, Undeliverable:
             raise
         except Exception as error:
             log_setback(f"channel {self._channel.name} failed on reply {reply.id}", error)

@@ -55,7 +55,7 @@ async def live_text(visit: SignedIn, run: str, after: Place = None, as_customer:
     access = visit.customer if as_customer else visit.access
     handle = await access.attach(run)
 
-    async def frames() -> AsyncGenerator[bytes, None]:
+    async def frames() -> AsyncGenerator[bytes]:
         async for event in access.events(handle, after or 0, through_waits=False):
             yield frame({"agent": event.agent, "text": event.data["text"]} if event.type == "text.delta" else {})
 

@@ -48,7 +48,7 @@ def readable(text: str) -> str:
         return f"{text[:_SHOWN_CHARACTERS]}\n… and {left_out:,} more characters"
     try:
         return exact(json.loads(text)) if text.startswith(("{", "[")) else text
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return text
 
 

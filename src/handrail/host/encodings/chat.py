@@ -115,7 +115,7 @@ class _Telling:
         self._has_finished = False
         self._trouble = HandrailError("CONFLICT", "the response was cut short, but the run goes on; try again")
 
-    async def frames(self) -> AsyncGenerator[bytes, None]:
+    async def frames(self) -> AsyncGenerator[bytes]:
         yield b"".join(self._out.begin(self._run))
         try:
             async for told in self._until_the_users_turn():
@@ -130,7 +130,7 @@ class _Telling:
         failure = {"code": self._trouble.code, "message": message_of(self._trouble, self._access.caller.is_staff)}
         return b"".join((*self._close_text(), *self._out.finish({"error": failure}, self._seq)))
 
-    async def _until_the_users_turn(self) -> AsyncGenerator[bytes, None]:
+    async def _until_the_users_turn(self) -> AsyncGenerator[bytes]:
         while True:
             async for event in self._access.events(self._place.handle, self._seq, through_waits=False):
                 if told := self._take(event):

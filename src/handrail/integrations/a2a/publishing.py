@@ -82,7 +82,7 @@ def _guarded(endpoint: Endpoint, agent: str, *, is_rpc: bool) -> Callable[..., A
     return serve
 
 
-async def _frames(response: EventSourceResponse) -> AsyncGenerator[bytes, None]:
+async def _frames(response: EventSourceResponse) -> AsyncGenerator[bytes]:
     async for event in response.body_iterator:
         yield ensure_bytes(event, "\n")
 

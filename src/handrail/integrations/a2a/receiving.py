@@ -95,5 +95,5 @@ def _input(parts: list[a2a.Part]) -> Any:
 def _value(part: a2a.Part) -> Any:
     try:
         return json.decode(wire.text_of([part]))
-    except (DecodeError, RecursionError):
+    except DecodeError, RecursionError:
         raise InvalidParamsError(f"a part of type {wire.JSON} does not hold JSON") from None

@@ -25,7 +25,7 @@ class SchemaArguments:
         try:
             validator = validator_for(schema, Draft202012Validator)
             validator.check_schema(schema)
-        except (SchemaError, RecursionError, TypeError, AttributeError):
+        except SchemaError, RecursionError, TypeError, AttributeError:
             raise invalid_config(f"{owner}: its input schema is not valid JSON Schema; leave the tool out") from None
         # With an empty registry, a `$ref` in the server's schema cannot make this process fetch an address.
         self._validator = validator(schema, registry=Registry())
@@ -33,7 +33,7 @@ class SchemaArguments:
     def parse(self, json_text: str) -> dict[str, Any]:
         try:
             arguments = json.decode(json_text, type=dict[str, Any])
-        except (DecodeError, RecursionError):
+        except DecodeError, RecursionError:
             raise Misfit(["they must be one JSON object"]) from None
         if errors := list(islice(self._validator.iter_errors(arguments), _MAX_PROBLEMS)):
             raise Misfit([f"{error.json_path:.200}: {error.message:.300}" for error in errors])
