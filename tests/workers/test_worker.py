@@ -1,6 +1,8 @@
 import asyncio
+from pathlib import Path
 
 import pytest
+from procrastinate.schema import SchemaManager
 
 from handrail import Agent, HandrailError, Limits, Runtime
 from handrail.stores.postgres import PostgresStore
@@ -182,3 +184,19 @@ async def test_an_enqueued_turn_reads_no_more_as_its_thread_ages(desk, front, po
             await until(lambda: jobs(postgres_url) == 0)
     assert len(desk.lines("refunds")) == 12
     assert 0 < read[-1] <= read[1]
+
+
+@pytest.mark.parametrize("made_by", ["handrail", "the application"])
+async def test_a_queue_of_an_older_procrastinate_is_migrated_only_if_handrail_made_it(
+    desk, front, postgres_url, made_by
+):
+    for path in sorted(Path(SchemaManager.get_migrations_path()).glob("*.sql")):
+        if path.name < "03.11":
+            execute(postgres_url, path.read_text())
+    if made_by == "handrail":
+        execute(postgres_url, "ALTER FUNCTION procrastinate_fetch_job_v2 SET enable_sort = off")
+        async with working(desk.runtime(postgres_url)):
+            assert (await (await enqueue(front, "A1")).result()).output == "Done: A1"
+    else:
+        with pytest.raises(HandrailError, match=r"STORAGE_UNAVAILABLE.*procrastinate"):
+            await enqueue(front, "A1")

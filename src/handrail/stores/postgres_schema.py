@@ -3,14 +3,26 @@
 import os
 import re
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from psycopg import AsyncConnection
+lazy from procrastinate.schema import SchemaManager
 
 from handrail.errors import HandrailError
 from handrail.stores.schema import MIGRATIONS, statements_from
 
 Connection = AsyncConnection[tuple[Any, ...]]
+
+# After a burst the planner still takes the queue for empty, and would sort all of it for each job.
+_TUNE_QUEUE = "ALTER FUNCTION procrastinate_fetch_job_v2 SET enable_sort = off"
+# That setting also tells our queue from an application's own, which is the application's to migrate.
+_OUR_OLDER_QUEUE = """
+SELECT FROM pg_proc fetching JOIN pg_namespace ON pg_namespace.oid = pronamespace
+WHERE proname = 'procrastinate_fetch_job_v2' AND nspname = ANY(current_schemas(false))
+AND 'enable_sort=off' = ANY(proconfig) AND NOT EXISTS (
+    SELECT FROM pg_proc WHERE proname = 'procrastinate_defer_jobs_v2' AND pronamespace = fetching.pronamespace
+)"""
 
 # "C" sorts by bytes, as SQLite does. Queues and pages are in the order of their ids, whatever the server's locale.
 _WORDS = {"text": 'TEXT COLLATE "C"', "blob": "BYTEA", "real": "DOUBLE PRECISION", "clustered": ""}
@@ -65,16 +77,23 @@ async def migrate(connection: Connection, store: str) -> str:
 
 
 async def create_queue(connection: Connection) -> None:
-    """Adds procrastinate's tables, unless they are there."""
-    from procrastinate.schema import SchemaManager
+    """Adds procrastinate's tables unless they are there, and migrates them if Handrail added them."""
 
-    if not await has_table(connection, "procrastinate_jobs"):
+    if await _queue_scripts(connection):
         async with connection.transaction():
             await _take_turns(connection)
-            if not await has_table(connection, "procrastinate_jobs"):
-                await connection.execute(SchemaManager.get_schema(), prepare=False)
-                # After a burst the planner still takes the queue for empty, and would sort all of it for each job.
-                await connection.execute("ALTER FUNCTION procrastinate_fetch_job_v2 SET enable_sort = off")
+            for script in await _queue_scripts(connection):
+                await connection.execute(script, prepare=False)
+
+
+async def _queue_scripts(connection: Connection) -> list[str]:
+    if not await has_table(connection, "procrastinate_jobs"):
+        return [SchemaManager.get_schema(), _TUNE_QUEUE]
+    if not (await connection.execute(_OUR_OLDER_QUEUE)).rowcount:
+        return []
+    newer = (path for path in sorted(Path(SchemaManager.get_migrations_path()).glob("*.sql")) if path.name > "03.11")
+    # One transaction leaves no queue half migrated, and finished jobs are deleted, so its lock is short.
+    return [*(path.read_text().replace(" CONCURRENTLY", "") for path in newer), _TUNE_QUEUE]
 
 
 async def _take_turns(connection: Connection) -> None:
