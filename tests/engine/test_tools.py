@@ -4,6 +4,7 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -223,3 +224,33 @@ async def test_an_ended_run_says_which_calls_did_not_run_and_which_may_have():
     await runtime.cancel((await runtime.run("desk", "Hi.", thread="t")).run)
     told = [(each.content.partition(":")[0], each.error) for each in await runtime.messages("t") if each.role == "tool"]
     assert told == [("Interrupted", True), ("Not completed", True)]
+
+
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+type Caller = Context
+type Text = str
+
+
+async def test_only_a_tools_parameters_need_types_that_exist_at_run_time():
+    @tool(effect="read")
+    def price() -> Decimal:
+        return 7
+
+    def pay(amounts: list[Decimal]): ...
+
+    desk = agent("desk", call(price), "Done.", tools=[price])
+    await one_turn(desk)
+    assert results(desk) == ["7"]
+    with refused("INVALID_CONFIG", "tool pay", "'Decimal' is not defined"):
+        tool(effect="write")(pay)
+
+
+async def test_a_type_statements_name_is_as_good_as_the_type():
+    @tool(effect="read")
+    def greet(caller: Caller, word: Text) -> str:
+        return f"{word} {caller.agent}"
+
+    desk = agent("desk", call(greet, word="Hi"), "Plain text.", tools=[greet], output=Text)
+    assert ((await one_turn(desk)).output, results(desk)) == ("Plain text.", ["Hi desk"])

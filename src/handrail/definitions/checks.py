@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from handrail.errors import invalid_config
@@ -40,7 +40,7 @@ def check_seconds(owner: str, field: str, value: object) -> None:
 
 def listed(owner: str, field: str, values: Any, kind: Any = str, wanted: str = "strings") -> tuple[Any, ...]:
     """A copy of a list, so that the caller cannot change a definition afterwards."""
-    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise invalid_config(f"{owner}: {field} must be a list of {wanted}; put the value in [brackets]")
     items = tuple(values)
     for item in items:

@@ -10,7 +10,7 @@ from handrail.definitions.checks import MAX_TOOL_NAME, check_type, listed
 from handrail.definitions.filters import Filter, Redact
 from handrail.definitions.model import model_name
 from handrail.definitions.policy import Ceiling
-from handrail.definitions.shape import Shape
+from handrail.definitions.shape import Shape, unaliased
 from handrail.definitions.tool import Tool
 from handrail.errors import invalid_config, suggestion
 
@@ -247,7 +247,7 @@ def _node(agent: Agent[Any]) -> Node:
         agent.name,
         agent,
         None if agent.input is None else Shape(agent.input, f"{owner}, input"),
-        None if agent.output is str else Shape(agent.output, f"{owner}, output"),
+        None if unaliased(agent.output) is str else Shape(agent.output, f"{owner}, output"),
         None if isinstance(agent, Person) else f"model:{model_name(agent.model)}",
     )
     for each in agent.tools:

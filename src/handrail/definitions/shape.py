@@ -1,7 +1,7 @@
 """Users' types at the boundary with a model: a JSON Schema going out, a validated value coming in."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAliasType
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
@@ -60,6 +60,11 @@ class Shape:
         return True
 
 
+def unaliased(annotation: Any) -> Any:
+    """What a `type` statement's name stands for."""
+    return unaliased(annotation.__value__) if isinstance(annotation, TypeAliasType) else annotation
+
+
 def _problem(path: tuple[int | str, ...], message: str) -> str:
     return f"{'.'.join(map(str, path))[:200]}: {message}" if path else message
 
@@ -79,7 +84,7 @@ def _without_surrogates(value: Any) -> Any:
         return storable(value)
     if isinstance(value, list | tuple):
         return [_without_surrogates(item) for item in value]
-    fields = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    fields = value if isinstance(value, dict | frozendict) else getattr(value, "__dict__", None)
     if not fields:
         return value
     return {_without_surrogates(key): _without_surrogates(item) for key, item in fields.items()}

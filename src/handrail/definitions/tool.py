@@ -1,6 +1,7 @@
 """Tools: functions that a model may call, each with a declared effect."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Literal, NotRequired, Protocol, TypedDict, get_type_hints
@@ -10,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from handrail.definitions.checks import check_count, check_function, check_name, check_seconds, listed, settle
 from handrail.definitions.context import Context
-from handrail.definitions.shape import Shape
+from handrail.definitions.shape import Shape, unaliased
 from handrail.errors import invalid_config
 
 Effect = Literal["none", "read", "write"]
@@ -134,13 +135,16 @@ def tool(
 def _read_signature(function: Callable[..., Any], owner: str) -> tuple[bool, Shape]:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise invalid_config(f"{owner}: a tool returns its result; it cannot be a generator")
-    parameters = list(inspect.signature(function).parameters.values())
+    parameters = list(inspect.signature(function, annotation_format=Format.FORWARDREF).parameters.values())
     hints = _parameter_types(function, parameters, owner)
-    takes_context = bool(parameters) and hints.get(parameters[0].name, parameters[0].name) in (Context, "ctx")
+    takes_context = bool(parameters) and unaliased(hints.get(parameters[0].name, parameters[0].name)) in (
+        Context,
+        "ctx",
+    )
     fields: dict[str, Any] = {}
     for parameter in parameters[takes_context:]:
         annotation = hints.get(parameter.name, Any)
-        if annotation is Context:
+        if unaliased(annotation) is Context:
             raise invalid_config(f"{owner}: make {parameter.name}, the Context, the first parameter")
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise invalid_config(f"{owner}: a model passes arguments by name, so it cannot fill {parameter}")
