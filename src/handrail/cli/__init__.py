@@ -1,4 +1,4 @@
-"""The `handrail` command. Each command lives in a file of its own, and imports any extra only when it runs."""
+"""The `handrail` command. Each command lives in a file of its own, and imports any extra lazily."""
 
 import typer
 

@@ -18,9 +18,13 @@ from typing import Annotated, Any
 import msgspec
 import typer
 from typer.core import TyperGroup
+lazy from rich.cells import cell_len
 
 from handrail import Runtime
 from handrail.errors import HandrailError, invalid_config, suggestion
+from handrail.history.credentials import redact_credentials
+lazy from handrail.stores.memory import MemoryStore
+lazy from handrail.stores.sqlite import SQLiteStore
 
 
 def text_option(metavar: str, help: str) -> Any:
@@ -114,7 +118,6 @@ def _imported(name: str) -> Any:
 
 def _described(error: BaseException) -> str:
     """An application's exception on one line, with where it was raised and without any credential in its text."""
-    from handrail.history.credentials import redact_credentials
 
     frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename.startswith(os.getcwd()) and "-packages" not in frame.filename]
@@ -137,8 +140,6 @@ def run_in[T](runtime: Runtime | str, command: Callable[[Runtime], Awaitable[T]]
 
 async def _require_store(store: Any) -> None:
     """Opening a store creates it, which in the wrong folder or database would pass for an empty one."""
-    from handrail.stores.memory import MemoryStore
-    from handrail.stores.sqlite import SQLiteStore
 
     if isinstance(store, SQLiteStore) and not store.path.exists():
         raise HandrailError("NOT_FOUND", f"there is no store at {store.path}; the first turn creates it")
@@ -230,7 +231,6 @@ def print_json(value: Any) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints aligned columns, a row to a line, so that ids can be copied and lines searched."""
-    from rich.cells import cell_len
 
     lines = [list(headings), *([one_line(cell) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]

@@ -7,6 +7,8 @@ import time
 from shutil import get_terminal_size
 from typing import Any
 
+lazy from rich.cells import cell_len
+
 from handrail import Event, Handle, Result, Wait
 from handrail.cli.common import echo, one_line, safe
 from handrail.journal.values import APPROVABLE
@@ -93,7 +95,6 @@ class Speech:
         """Wraps at a terminal, whose own wrapping would split words and skip the margin."""
         if self._room is None:
             return space + word
-        from rich.cells import cell_len
 
         space = space.expandtabs(4)
         if space and "\n" not in space and self._column + len(space) + max(cell_len(word), _SLACK) > self._room:

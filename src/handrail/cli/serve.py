@@ -1,14 +1,16 @@
 """`handrail serve`: a runtime on the network."""
 
 from types import FunctionType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from handrail import Runtime
 from handrail.cli.common import RuntimeArgument, echo, load, load_runtime, note, text_option
-
-if TYPE_CHECKING:
-    from handrail import Runtime
+lazy from handrail.host import Caller, HostLimits, create_app, server
+lazy from handrail.host.channels import Channel
+lazy from handrail.host.console import sign_in_link
+lazy from handrail.integrations.a2a import publish
 
 LOOPBACK = "127.0.0.1"
 
@@ -32,8 +34,6 @@ def serve(
     console: Annotated[bool, typer.Option(help="Serve the console at /.")] = True,
 ) -> None:
     """Serve the HTTP API, the console and any channels."""
-    from handrail.host import HostLimits, create_app, server
-    from handrail.host.channels import Channel
 
     loaded = load_runtime(runtime)
     if enqueue:
@@ -55,8 +55,6 @@ def serve(
 
 def serve_demo(runtime: Runtime, port: int) -> None:
     """Serves the demo on loopback, and prints a link that signs in to its console."""
-    from handrail.host import Caller, create_app, server
-    from handrail.host.console import sign_in_link
 
     async def announce(url: str) -> None:
         link = await sign_in_link(runtime, url, customer=Caller("customer", ["submit", "read", "approve"]))
@@ -67,6 +65,5 @@ def serve_demo(runtime: Runtime, port: int) -> None:
 
 
 def _published(runtime: Runtime, agent: str) -> Any:
-    from handrail.integrations.a2a import publish
 
     return publish(runtime, agent)

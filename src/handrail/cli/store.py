@@ -4,9 +4,13 @@ import asyncio
 from typing import Annotated
 
 import typer
+lazy from rich.console import Console
+lazy from rich.progress import Progress
 
 from handrail.cli.common import echo
 from handrail.errors import invalid_config, needs_extra
+from handrail.stores import is_postgres_url
+lazy from handrail.stores.sqlite import SQLiteStore
 
 app = typer.Typer(name="store", help="Work on a whole store.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -20,17 +24,12 @@ def copy(
 
     Waiting runs are included, and the copy is verified.
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from handrail.stores import is_postgres_url
 
     if "://" in source or not is_postgres_url(target):
         raise invalid_config("FROM must be a SQLite store's file, and TO a postgresql:// URL")
     with needs_extra("postgres", "copying a store"):
         from handrail.stores.copy import copy_store
         from handrail.stores.postgres import PostgresStore
-        from handrail.stores.sqlite import SQLiteStore
 
     store, bar = PostgresStore(target), Progress(console=Console(stderr=True))
 

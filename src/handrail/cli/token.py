@@ -1,17 +1,17 @@
 """`handrail token`: the bearer tokens that a host accepts."""
 
 import re
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from handrail import Principal, Runtime
 from handrail.cli.common import JsonOption, RuntimeArgument, echo, note, print_json, print_table, run_in
 from handrail.cli.narration import moment
 from handrail.errors import HandrailError, invalid_config
-
-if TYPE_CHECKING:
-    from handrail import Runtime
-    from handrail.host.tokens import Token
+lazy from handrail.host import Caller, Tokens
+lazy from handrail.host.tokens import Token
+lazy from handrail.stores.memory import MemoryStore
 
 app = typer.Typer(help="Create, list and revoke the tokens that `handrail serve` accepts.", no_args_is_help=True)
 
@@ -37,9 +37,6 @@ def create(
     ] = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
-    from handrail import Principal
-    from handrail.host import Caller, Tokens
-    from handrail.stores.memory import MemoryStore
 
     caller = Caller(Principal(principal, tenant), _names(can), None if agents is None else _names(agents))
     lifetime = None if expires_in is None else _seconds(expires_in)
@@ -59,7 +56,6 @@ def list_tokens(
     json: JsonOption = False,
 ) -> None:
     """List the tokens, without their secrets."""
-    from handrail.host import Tokens
 
     async def read(loaded: Runtime) -> list[Token]:
         return [token async for token in Tokens(loaded).list(tenant)]
@@ -80,7 +76,6 @@ def revoke(
     token: Annotated[str, typer.Argument(metavar="TOKEN", help="The token, or its id from `list`.")],
 ) -> None:
     """Revoke a token, on every host at once."""
-    from handrail.host import Tokens
 
     if not run_in(runtime, lambda loaded: Tokens(loaded).revoke(token.strip())):
         raise HandrailError("NOT_FOUND", "there is no such token; `handrail token list` shows the ids")

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from handrail.cli.common import RuntimeArgument, load_runtime, note
+lazy from handrail.workers import Worker
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -27,7 +28,6 @@ def worker(
 
     It also continues those of dead workers.
     """
-    from handrail.workers import Worker
 
     runtime = load_runtime(target)
     working = Worker(runtime, concurrency=concurrency, drain_seconds=drain_seconds)

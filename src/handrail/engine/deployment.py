@@ -17,6 +17,7 @@ from handrail.engine import prompt
 from handrail.errors import HandrailError, invalid_config
 from handrail.messages import text_bytes
 from handrail.stores.protocol import Document, Store
+lazy from handrail.models import HostedModel  # The adapters would add a fifth to the time of our own imports.
 
 # Few tokenisers give fewer bytes a token on prose or JSON, so a history fitted by this fits the window.
 _BYTES_PER_TOKEN = 3
@@ -172,6 +173,5 @@ def _offer(node: Node, authority: Authority, tools: list[ToolSpec], guidance: st
 def _resolved(model: Any) -> Model:
     if isinstance(model, Model):
         return model
-    from handrail.models import HostedModel  # The adapters would add a fifth to the time of our own imports.
 
     return HostedModel(model)

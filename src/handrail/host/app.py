@@ -16,6 +16,7 @@ from handrail.host.limits import BoundedBodies, HostLimits
 from handrail.host.openapi import describe
 from handrail.host.refusals import handle_errors
 from handrail.runtime.runtime import Runtime
+lazy from handrail.host.console import router as console_router
 
 
 def create_app(
@@ -45,8 +46,6 @@ def create_app(
     for channel in channels:
         _add_channel(app, host, channel)
     if console:
-        from handrail.host.console import router as console_router
-
         app.include_router(console_router, include_in_schema=False)
     return app
 

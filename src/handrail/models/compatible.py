@@ -5,9 +5,12 @@ import json
 import os
 import re
 from base64 import b64encode
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import Any
 
 import msgspec
+lazy import httpx2
+lazy import openai
 
 from handrail.definitions.addresses import address_and_login
 from handrail.definitions.model import ModelRequest
@@ -17,15 +20,13 @@ from handrail.models import failures
 from handrail.models.adapter import Adapter, Relay, Reply, server_of
 from handrail.models.prices import Prices, Tariff
 from handrail.models.rendering import Prompt, is_image_or_pdf
-
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI, RequestOptions
+lazy from handrail.models.chat_format import ReplyReader, request_fields
 
 _CONNECT_SECONDS = 10
 _encode = msgspec.json.Encoder(enc_hook=dict).encode
 
 
-class OpenAICompatible(Adapter["AsyncOpenAI"]):
+class OpenAICompatible(Adapter["openai.AsyncOpenAI"]):
     """The model called `name` on the server at `base_url`. The environment's OpenAI credentials are never sent."""
 
     _extra = "openai"
@@ -56,14 +57,13 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
     def _takes(self, media: Media) -> bool:
         return is_image_or_pdf(media) and (media.data is not None or media.media_type.startswith("image/"))
 
-    async def _open(self) -> AsyncOpenAI:
+    async def _open(self) -> openai.AsyncOpenAI:
         return await asyncio.to_thread(self._build_client)
 
-    def _build_client(self) -> AsyncOpenAI:
+    def _build_client(self) -> openai.AsyncOpenAI:
         with needs_extra(self._extra, self._owner):
-            import openai
-
-            import handrail.models.chat_format  # noqa: F401
+            import_module("openai")
+            import_module("handrail.models.chat_format")
 
         # The client fills whatever is left unset from OPENAI_* variables, which are meant for OpenAI alone.
         key = self._api_key or "none"
@@ -80,7 +80,7 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
             timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
         )
 
-    async def _close(self, client: AsyncOpenAI) -> None:
+    async def _close(self, client: openai.AsyncOpenAI) -> None:
         await client.close()
 
     def _settings(self, request: ModelRequest) -> dict[str, Any]:
@@ -110,14 +110,10 @@ class OpenAICompatible(Adapter["AsyncOpenAI"]):
             raise invalid_config(f'model "{self.name}": an agent\'s settings hold a value that is not JSON') from None
 
     async def _attempt(
-        self, client: AsyncOpenAI, prompt: Prompt, settings: dict[str, Any], stream: Relay | None
+        self, client: openai.AsyncOpenAI, prompt: Prompt, settings: dict[str, Any], stream: Relay | None
     ) -> Reply:
-        import httpx2
-        import openai
 
-        from handrail.models.chat_format import ReplyReader, request_fields
-
-        options: RequestOptions = {"headers": settings.pop("extra_headers", {})}
+        options: openai.RequestOptions = {"headers": settings.pop("extra_headers", {})}
         body = self._body(request_fields(prompt), settings, streamed=stream is not None)
         reader = ReplyReader(stream)
         path = "/chat/completions"

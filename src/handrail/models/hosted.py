@@ -2,8 +2,10 @@
 
 import asyncio
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
+
+lazy from pydantic_ai.models import Model as LibraryModel
 
 from handrail.definitions.model import ModelRequest, model_name
 from handrail.errors import invalid_config, needs_extra
@@ -11,9 +13,7 @@ from handrail.messages import Media
 from handrail.models.adapter import Adapter, Relay, Reply
 from handrail.models.prices import Prices, Tariff
 from handrail.models.rendering import Prompt, is_image_or_pdf
-
-if TYPE_CHECKING:
-    from pydantic_ai.models import Model as LibraryModel
+lazy from handrail.models.hosted_format import ask
 
 _MODEL_STRING = re.compile(r"[\w/-]+:\S+")
 
@@ -90,7 +90,6 @@ class HostedModel(Adapter["LibraryModel"]):
     async def _attempt(
         self, client: LibraryModel, prompt: Prompt, settings: dict[str, Any], stream: Relay | None
     ) -> Reply:
-        from handrail.models.hosted_format import ask
 
         if not any(provider in client.system for provider in _OWN_RETRIES):
             settings["max_retries"] = 0

@@ -7,12 +7,12 @@ from decimal import Decimal
 from functools import lru_cache
 from math import ceil, inf
 from time import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from genai_prices.data_snapshot import get_snapshot
+lazy from genai_prices.types import ClauseEquals, ModelInfo, ModelPrice
 
 from handrail.errors import invalid_config
-
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo
 
 _HOUR = 3600
 
@@ -41,7 +41,6 @@ class Tariff:
 
     @classmethod
     def given(cls, prices: Prices) -> Tariff:
-        from genai_prices.types import ClauseEquals, ModelInfo, ModelPrice
 
         rates = {"input_mtok": prices.input, "output_mtok": prices.output, "cache_read_mtok": prices.cached_input}
         exact = {key: Decimal(str(rate)) for key, rate in rates.items() if rate is not None}
@@ -49,7 +48,6 @@ class Tariff:
 
     @classmethod
     def listed(cls, model: str, *, provider: str | None = None, url: str | None = None) -> Tariff | None:
-        from genai_prices.data_snapshot import get_snapshot
 
         try:
             return cls(get_snapshot().find_provider_model(model, None, provider, url)[1])

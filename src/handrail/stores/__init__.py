@@ -4,6 +4,8 @@ import os
 
 from handrail.errors import invalid_config, needs_extra
 from handrail.stores.protocol import Store
+lazy from handrail.stores.memory import MemoryStore
+lazy from handrail.stores.sqlite import SQLiteStore
 
 __all__ = ["Store", "is_postgres_url", "open_store"]
 
@@ -18,8 +20,6 @@ def open_store(location: str | os.PathLike[str] | Store) -> Store:
         if hasattr(location, "commit") and hasattr(location, "rows"):
             return location
     elif location == ":memory:":
-        from handrail.stores.memory import MemoryStore
-
         return MemoryStore()
     elif is_postgres_url(str(location)):
         with needs_extra("postgres", "a postgresql:// store"):
@@ -27,7 +27,5 @@ def open_store(location: str | os.PathLike[str] | Store) -> Store:
 
         return PostgresStore(str(location))
     elif location and "://" not in str(location):
-        from handrail.stores.sqlite import SQLiteStore
-
         return SQLiteStore(location)
     raise invalid_config('Runtime: store must be a file\'s path, ":memory:" or a postgresql:// URL')

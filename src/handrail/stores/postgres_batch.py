@@ -8,6 +8,10 @@ from typing import Any
 
 import psycopg
 from msgspec import Struct
+lazy from procrastinate import PsycopgConnector
+lazy from procrastinate.exceptions import ConnectorException
+lazy from procrastinate.jobs import Job
+lazy from procrastinate.manager import JobManager
 
 from handrail.stores.postgres_address import Outage
 from handrail.stores.postgres_link import COMMITTING, Link
@@ -167,10 +171,6 @@ async def _execute(connection: Connection, batch: list[Transaction]) -> list[Tra
 
 
 async def _defer(connection: Connection, runs: list[RunRecord]) -> None:
-    from procrastinate import PsycopgConnector
-    from procrastinate.exceptions import ConnectorException
-    from procrastinate.jobs import Job
-    from procrastinate.manager import JobManager
 
     jobs = [
         Job(queue=QUEUE, task_name=TASK, lock=None, queueing_lock=None, task_kwargs={"run": run.id, "root": run.root})

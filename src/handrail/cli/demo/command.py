@@ -7,17 +7,17 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from handrail import HandrailError
 from handrail.cli.common import echo, is_terminal, on_interrupt, read_input, run_in
 from handrail.cli.conversation import piped_lines
+from handrail.cli.serve import serve_demo
 from handrail.definitions.addresses import address_and_login
-
-if TYPE_CHECKING:
-    from handrail.cli.demo.tour import Tour
+lazy from handrail.cli.demo.crash import Setup
+lazy from handrail.cli.demo.tour import Tour
 
 _PATIENCE_SECONDS = 3
 _MODULE = '''"""The demo's desk, for commands such as `handrail threads desk:runtime`."""
@@ -55,8 +55,6 @@ def demo(
     It needs no key or network: without --model, keyword rules stand in for a model. Type or pipe your messages.
     With no input it plays a sample, in which a process is killed inside a refund and the run is recovered.
     """
-    from handrail.cli.demo.crash import Setup
-    from handrail.cli.demo.tour import Tour
 
     if base_url is not None and not model:
         raise HandrailError("INVALID_INPUT", "--base-url needs --model, the model's name on that server")
@@ -76,8 +74,6 @@ def demo(
         echo("Handrail demo: a support desk with triage, billing and shipping.", bold=True)
         echo(f"Model: {model}" if model else "No model: keyword rules stand in for one. --model uses a real one.")
         if serve:
-            from handrail.cli.serve import serve_demo
-
             serve_demo(runtime, port)
         else:
             tour = Tour(runtime, setup)

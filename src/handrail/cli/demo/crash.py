@@ -10,6 +10,7 @@ from msgspec import Struct, json
 from handrail import HandrailError, Runtime
 from handrail.cli.demo.desk import build_desk
 from handrail.cli.demo.shop import Shop
+lazy from handrail.models import OpenAICompatible
 
 API_KEY_VARIABLE = "HANDRAIL_API_KEY"
 
@@ -28,8 +29,6 @@ class Setup(Struct, frozen=True):
         model: object = self.model
         settings = {"context_window": self.context_window} if self.context_window else {}
         if self.model and self.base_url:
-            from handrail.models import OpenAICompatible
-
             model = OpenAICompatible(self.model, base_url=self.base_url, api_key=os.environ.get(API_KEY_VARIABLE))
             settings["temperature"] = 0  # Small local models lose the format of a tool call at their default.
         return build_desk(shop(Path(self.folder)), model, settings)
