@@ -24,6 +24,12 @@ def _no_skip_on_ci(report):
     return report
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    # A quarter of the time goes in waiting for servers and processes, which one more worker fills.
+    return os.process_cpu_count() + 1
+
+
 def pytest_collection_modifyitems(items):
     # Begun last, the longest test would leave the other cores idle.
     items.sort(key=lambda item: "soak" not in item.name)
