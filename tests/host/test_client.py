@@ -89,3 +89,12 @@ async def test_errors_say_what_is_wrong_and_hold_no_token(site):
 def test_it_loads_nothing_of_the_hosts_extra():
     check = "import sys, handrail.client; assert not {'fastapi', 'starlette', 'uvicorn'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize("ending", ["messages", "timeline", "audit"])
+async def test_a_threads_id_may_end_like_a_route(site, ending):
+    async with Client(site.url, await site.token()) as client:
+        for thread in ("order", f"order/{ending}"):
+            await (await client.start("triage", thread, thread=thread)).result()
+        assert (await client.thread(f"order/{ending}")).id == f"order/{ending}"
+        assert (await client.messages(f"order/{ending}"))[0].content == f"order/{ending}"

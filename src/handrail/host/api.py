@@ -5,7 +5,10 @@ from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field
+from starlette.routing import Match
+from starlette.types import Scope
 
 from handrail.engine.opening import IfWaiting
 from handrail.host.access import Access
@@ -21,7 +24,18 @@ from handrail.runtime.records import MAX_PAGE, ThreadInfo
 from handrail.runtime.result import Result
 from handrail.wire import Accepted, ErrorBody, RunView, ToolView
 
-router = APIRouter(prefix="/v1", responses=REFUSALS)
+
+class _Route(APIRoute):
+    """Routes are matched on the unescaped path, where the id "a/messages" would pass for the messages of "a"."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        has_id_in_the_middle = ":path}/" in self.path
+        if has_id_in_the_middle and b"%2f" in (scope.get("raw_path") or b"").rpartition(b"/")[2].lower():
+            return Match.NONE, {}
+        return super().matches(scope)
+
+
+router = APIRouter(prefix="/v1", responses=REFUSALS, route_class=_Route)
 probes = APIRouter()
 
 # A queued turn may not begin for days, and proxies commonly give up on a request after a minute.
