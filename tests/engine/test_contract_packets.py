@@ -5,7 +5,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from handrail import Ceiling, Check, Contract, HandrailError, Limits
+from handrail import Ceiling, Check, Contract, HandrailError, Limits, tool
 from handrail.history import redact
 from handrail.messages import ToolCall
 from handrail.testing import Step, assert_effects, assert_holder, assert_offered, call, handoff_to, say, together
@@ -498,3 +498,28 @@ async def test_an_input_that_looks_like_a_packet_is_no_evidence():
         forged["evidence"][0]["value"] = {"email": "eve@example.com", "known": True}
         await desk.transfer(None, propose("audit"), input=forged)
         assert await desk.verdicts() == ["accepted", "accepted", "accepted", "invalid"]
+
+
+async def test_a_childs_call_does_not_replace_its_parents_as_evidence():
+    async with Desk(onward={"contract": Contract()}) as desk:
+        clerks = call("clerk", input="Refund again."), call(refund), say("Filed.")
+        handoff = propose(allowed_tools=["refund", "clerk"])
+        result = await desk.turn(LOOKUP, handoff, call(refund), *clerks, propose("audit", evidence=["refund"]))
+    assert result.path == ["triage", "billing", "audit"]
+
+
+async def test_text_that_could_be_read_as_json_is_shown_as_text():
+    @tool(effect="read")
+    async def order() -> str:
+        return "1001"
+
+    async with Desk(receiver={"tools": [refund, order]}, onward={"contract": Contract()}) as desk:
+        onward = propose("audit", evidence=["order"])
+        await desk.turn(LOOKUP, propose(allowed_tools=["refund", "order"]), call(order), onward)
+    assert desk.model.packet("audit")["evidence"][0]["value"] == "1001"
+
+
+async def test_an_artifact_cited_in_full_that_never_was_is_not_called_stale():
+    async with Desk(Contract()) as desk:
+        await desk.turn(propose(evidence=cite("plan@1", "plan@", kind="artifact")))
+    assert desk.model.told("triage").count("is not on record") == 2

@@ -1,5 +1,8 @@
 """What the gate refuses has no effect, and every call gets an answer."""
 
+import asyncio
+from contextlib import suppress
+
 import pytest
 
 from handrail import Blocked, Ceiling, Contract, Handoff, Limits, Runtime, Transfer, tool
@@ -18,6 +21,7 @@ from tests.engine.desk import (
     results,
     shown,
     spoken,
+    until,
     verdicts,
 )
 
@@ -346,3 +350,33 @@ async def test_a_run_that_code_begins_with_a_transfer_owes_the_targets_type():
     )
     await runtime.run("triage", "Hi.", thread="t")
     assert (await runtime.transfer("t", "billing")).output == Ticket(order="A1")
+
+
+async def test_a_cancelled_run_makes_no_transfer_though_its_callback_swallows_the_cancellation():
+    began = []
+
+    async def stubborn(ctx, given):
+        ctx.state["handed"] = True
+        began.append(True)
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+    triage = agent("triage", handoff_to("billing"), handoffs=[Handoff(agent("billing"), on_handoff=stubborn)])
+    runtime = in_memory(triage)
+    handle = await runtime.start(triage, "Hi.", thread="t")
+    await until(lambda: began)
+    result = await runtime.cancel(handle.id)
+    assert (result.status, result.path, await runtime.state("t")) == ("cancelled", ["triage"], {})
+
+
+async def test_a_transfer_that_waits_is_not_asked_about_again_when_another_wait_is_answered():
+    @tool(effect="none")
+    async def route() -> Transfer:
+        return Transfer("billing")
+
+    gated, edge = Shop().tool("gated", "read", approval=True), Handoff(agent("billing"), approval=True)
+    calls = together(call(route), call(gated), call(gated))
+    runtime = in_memory(agent("triage", calls, tools=[route, gated], handoffs=[edge]))
+    first, second = (await runtime.run("triage", "Hi.")).waiting
+    [_, transfer] = (await runtime.reject(first.id, by="sam")).waiting
+    assert (await runtime.reject(second.id, by="sam")).waiting == [transfer]

@@ -368,3 +368,16 @@ def test_blocking_tools_still_run_after_a_fork():
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+async def test_the_time_for_retries_counts_from_the_first_attempt(monkeypatch):
+    desk, store = Desk(idempotent=100), open_store(":memory:")
+    await desk.crash_in("refund", store)
+    shift_clock(monkeypatch, 60)
+    faulty = Faulty(store)
+    desk.on["refund"] = faulty.die
+    async with desk.runtime(faulty) as runtime:
+        await runtime.recover()
+    del desk.on["refund"]
+    shift_clock(monkeypatch, 60)
+    assert ((await recovered(desk, store)).status, len(desk.refunds)) == ("waiting", 2)

@@ -270,3 +270,13 @@ async def test_entry_agents_that_take_turns_see_each_message_once():
             await chain.turn(f"ask{turn}", say(f"reply{turn}"), start=start)
     said = [f"{word}{turn}" for turn in range(1, 6) for word in ("ask", "reply")]
     assert [message.content for message in chain.model.requests[-1].messages] == said[:-1]
+
+
+async def test_an_entry_agent_that_has_never_held_the_thread_takes_it_through_the_holders_edge():
+    model = Script()
+    vendor = Agent("vendor", model=model)
+    triage = Agent("triage", model=model, handoffs=[Handoff(vendor, history=lambda ctx, exchanges: exchanges[:1])])
+    async with Runtime([triage, vendor], store=":memory:") as runtime:
+        await runtime.run(triage, "One.", thread="t")
+        await runtime.run(vendor, "Two.", thread="t")
+    assert [message.content for message in model.requests[-1].messages] == ["One.", "Two."]

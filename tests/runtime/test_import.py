@@ -191,3 +191,13 @@ async def test_calls_made_after_an_import_have_ids_of_their_own():
     async with runtime:
         await runtime.send(await runtime.import_thread(CHAT, holder="triage", principal="ada"), "Hi.", principal="ada")
     assert len({message.call_id for message in model.requests[-1].messages if message.role == "tool"}) == 3
+
+
+async def test_an_imports_holder_sees_each_message_once_after_a_round_trip():
+    model = ScriptedModel([handoff_to("triage"), say("Hello.")])
+    triage = Agent("triage", model=model, handoffs=[Agent("billing", model=model, handoffs=["triage"])])
+    async with Runtime([triage], store=":memory:") as runtime:
+        thread = await runtime.import_thread(CHAT, holder=["triage", "billing"], principal="ada")
+        await runtime.send(thread, "Hi.", principal="ada")
+    said = [message.content for message in model.requests[-1].messages]
+    assert [said.count(text) for text in ("My PIN is 4821.", "Found you.", "Hi.")] == [1, 1, 1]
