@@ -108,7 +108,7 @@ def memory_row(root):
     half, whole = found[TURNS_EACH // 2 - 1], found[-1]
     what = f"Resident memory over {THREADS * TURNS_EACH:,} turns on {THREADS:,} threads, MB"
     measured = f"{figure(found[0])} after a tenth, {figure(half)} after half, {figure(whole)} at the end"
-    return what, measured, "flat", whole <= 1.1 * half
+    return what, measured, "flat", whole <= 1.1 * found[0]
 
 
 def measure():

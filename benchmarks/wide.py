@@ -27,6 +27,7 @@ from handrail.cli import app
 from handrail.client import Client
 from handrail.host import Caller, HostLimits, Tokens, create_app
 from handrail.host.console import sign_in_link
+from handrail.stores.postgres_link import BEAT_SECONDS
 from handrail.testing import call
 from tests.postgres import Cluster, fresh_schema
 from tests.workers.desk import until, working
@@ -239,7 +240,9 @@ def time_job(make, size, folder, postgres):
             for desk in desks:
                 run(desk.stop_at("confirm"))
             found |= interleaved(run, [desk.steps_with_a_wait() for desk in desks])
-            return found | interleaved(run, [run(stack.enter_async_context(desk.worker())) for desk in desks])
+            workers = [run(stack.enter_async_context(desk.worker())) for desk in desks]
+            run(asyncio.sleep(BEAT_SECONDS + 0.5))  # Until its first heartbeat, a worker only polls for jobs.
+            return found | interleaved(run, workers)
         finally:
             run(stack.aclose())
 
