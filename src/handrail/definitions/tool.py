@@ -137,14 +137,13 @@ def _read_signature(function: Callable[..., Any], owner: str) -> tuple[bool, Sha
         raise invalid_config(f"{owner}: a tool returns its result; it cannot be a generator")
     parameters = list(inspect.signature(function, annotation_format=Format.FORWARDREF).parameters.values())
     hints = _parameter_types(function, parameters, owner)
-    takes_context = bool(parameters) and unaliased(hints.get(parameters[0].name, parameters[0].name)) in (
-        Context,
-        "ctx",
-    )
+    contexts = {name for name, hint in hints.items() if unaliased(hint) is Context}
+    first = parameters[0].name if parameters else None
+    takes_context = first in contexts or (first == "ctx" and first not in hints)
     fields: dict[str, Any] = {}
     for parameter in parameters[takes_context:]:
         annotation = hints.get(parameter.name, Any)
-        if unaliased(annotation) is Context:
+        if parameter.name in contexts:
             raise invalid_config(f"{owner}: make {parameter.name}, the Context, the first parameter")
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise invalid_config(f"{owner}: a model passes arguments by name, so it cannot fill {parameter}")
