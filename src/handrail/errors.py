@@ -73,7 +73,6 @@ def invalid_config(message: str) -> HandrailError:
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about a name that does not exist: the nearest one that does."""
-
     nearest = get_close_matches(wrong[:200], list(known), n=1, cutoff=0.0)
     return f'; did you mean "{nearest[0]}"?' if nearest else ""
 

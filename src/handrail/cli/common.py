@@ -118,7 +118,6 @@ def _imported(name: str) -> Any:
 
 def _described(error: BaseException) -> str:
     """An application's exception on one line, with where it was raised and without any credential in its text."""
-
     frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename.startswith(os.getcwd()) and "-packages" not in frame.filename]
     where = "".join(f" ({Path(frame.filename).name}, line {frame.lineno})" for frame in (own or frames)[-1:])
@@ -140,7 +139,6 @@ def run_in[T](runtime: Runtime | str, command: Callable[[Runtime], Awaitable[T]]
 
 async def _require_store(store: Any) -> None:
     """Opening a store creates it, which in the wrong folder or database would pass for an empty one."""
-
     if isinstance(store, SQLiteStore) and not store.path.exists():
         raise HandrailError("NOT_FOUND", f"there is no store at {store.path}; the first turn creates it")
     if hasattr(store, "exists") and not await store.exists():
@@ -231,7 +229,6 @@ def print_json(value: Any) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints aligned columns, a row to a line, so that ids can be copied and lines searched."""
-
     lines = [list(headings), *([one_line(cell) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -95,7 +95,6 @@ class Speech:
         """Wraps at a terminal, whose own wrapping would split words and skip the margin."""
         if self._room is None:
             return space + word
-
         space = space.expandtabs(4)
         if space and "\n" not in space and self._column + len(space) + max(cell_len(word), _SLACK) > self._room:
             space = "\n"

@@ -34,7 +34,6 @@ def serve(
     console: Annotated[bool, typer.Option(help="Serve the console at /.")] = True,
 ) -> None:
     """Serve the HTTP API, the console and any channels."""
-
     loaded = load_runtime(runtime)
     if enqueue:
         loaded.use_workers()
@@ -43,7 +42,7 @@ def serve(
         authenticate=load(authenticate, "authenticate", FunctionType) if authenticate else None,
         limits=load(limits, "limits", HostLimits) if limits else None,
         channels=[load(name, "slack", Channel) for name in channel or ()],
-        routers=[_published(loaded, name) for name in a2a or ()],
+        routers=[publish(loaded, name) for name in a2a or ()],
         console=console,
     )
 
@@ -62,8 +61,3 @@ def serve_demo(runtime: Runtime, port: int) -> None:
         note("Press Ctrl-C to stop.")
 
     server.run(create_app(runtime), LOOPBACK, port, announce)
-
-
-def _published(runtime: Runtime, agent: str) -> Any:
-
-    return publish(runtime, agent)

@@ -24,7 +24,6 @@ def copy(
 
     Waiting runs are included, and the copy is verified.
     """
-
     if "://" in source or not is_postgres_url(target):
         raise invalid_config("FROM must be a SQLite store's file, and TO a postgresql:// URL")
     with needs_extra("postgres", "copying a store"):

@@ -37,7 +37,6 @@ def create(
     ] = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
-
     caller = Caller(Principal(principal, tenant), _names(can), None if agents is None else _names(agents))
     lifetime = None if expires_in is None else _seconds(expires_in)
 
@@ -76,7 +75,6 @@ def revoke(
     token: Annotated[str, typer.Argument(metavar="TOKEN", help="The token, or its id from `list`.")],
 ) -> None:
     """Revoke a token, on every host at once."""
-
     if not run_in(runtime, lambda loaded: Tokens(loaded).revoke(token.strip())):
         raise HandrailError("NOT_FOUND", "there is no such token; `handrail token list` shows the ids")
     note("Revoked.")

@@ -28,7 +28,6 @@ def worker(
 
     It also continues those of dead workers.
     """
-
     runtime = load_runtime(target)
     working = Worker(runtime, concurrency=concurrency, drain_seconds=drain_seconds)
 

@@ -173,5 +173,4 @@ def _offer(node: Node, authority: Authority, tools: list[ToolSpec], guidance: st
 def _resolved(model: Any) -> Model:
     if isinstance(model, Model):
         return model
-
     return HostedModel(model)

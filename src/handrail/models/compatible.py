@@ -62,6 +62,7 @@ class OpenAICompatible(Adapter["openai.AsyncOpenAI"]):
 
     def _build_client(self) -> openai.AsyncOpenAI:
         with needs_extra(self._extra, self._owner):
+            # Loaded now, so that it happens off the event loop and a missing extra is named.
             import_module("openai")
             import_module("handrail.models.chat_format")
 
@@ -112,7 +113,6 @@ class OpenAICompatible(Adapter["openai.AsyncOpenAI"]):
     async def _attempt(
         self, client: openai.AsyncOpenAI, prompt: Prompt, settings: dict[str, Any], stream: Relay | None
     ) -> Reply:
-
         options: openai.RequestOptions = {"headers": settings.pop("extra_headers", {})}
         body = self._body(request_fields(prompt), settings, streamed=stream is not None)
         reader = ReplyReader(stream)

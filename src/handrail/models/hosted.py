@@ -90,7 +90,6 @@ class HostedModel(Adapter["LibraryModel"]):
     async def _attempt(
         self, client: LibraryModel, prompt: Prompt, settings: dict[str, Any], stream: Relay | None
     ) -> Reply:
-
         if not any(provider in client.system for provider in _OWN_RETRIES):
             settings["max_retries"] = 0
         return await ask(client, prompt, settings, stream)

@@ -41,14 +41,12 @@ class Tariff:
 
     @classmethod
     def given(cls, prices: Prices) -> Tariff:
-
         rates = {"input_mtok": prices.input, "output_mtok": prices.output, "cache_read_mtok": prices.cached_input}
         exact = {key: Decimal(str(rate)) for key, rate in rates.items() if rate is not None}
         return cls(ModelInfo("given", ClauseEquals("given"), prices=ModelPrice(**exact)))
 
     @classmethod
     def listed(cls, model: str, *, provider: str | None = None, url: str | None = None) -> Tariff | None:
-
         try:
             return cls(get_snapshot().find_provider_model(model, None, provider, url)[1])
         except LookupError:

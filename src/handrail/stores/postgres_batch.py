@@ -171,7 +171,6 @@ async def _execute(connection: Connection, batch: list[Transaction]) -> list[Tra
 
 
 async def _defer(connection: Connection, runs: list[RunRecord]) -> None:
-
     jobs = [
         Job(queue=QUEUE, task_name=TASK, lock=None, queueing_lock=None, task_kwargs={"run": run.id, "root": run.root})
         for run in runs

@@ -78,7 +78,6 @@ async def migrate(connection: Connection, store: str) -> str:
 
 async def create_queue(connection: Connection) -> None:
     """Adds procrastinate's tables unless they are there, and migrates them if Handrail added them."""
-
     if await _queue_scripts(connection):
         async with connection.transaction():
             await _take_turns(connection)

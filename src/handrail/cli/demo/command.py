@@ -55,7 +55,6 @@ def demo(
     It needs no key or network: without --model, keyword rules stand in for a model. Type or pipe your messages.
     With no input it plays a sample, in which a process is killed inside a refund and the run is recovered.
     """
-
     if base_url is not None and not model:
         raise HandrailError("INVALID_INPUT", "--base-url needs --model, the model's name on that server")
     if keep and base_url and address_and_login("--base-url", base_url)[1]:
