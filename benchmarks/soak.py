@@ -155,10 +155,12 @@ class Soak:
 
     async def audit(self) -> tuple[Counter[str], list[str]]:
         """Finishes what is left. Gives counts of what happened, and everything that is wrong."""
-        async with self.runtime() as runtime:
-            for _ in range(100):
+        for _ in range(100):
+            # An answer returns before the turns queued behind its wait have run. Closing waits for those.
+            async with self.runtime() as runtime:
                 if not await self._tidy(runtime):
                     break
+        async with self.runtime() as runtime:
             counts, runs, after = Counter[str](), set[str](), None
             while threads := await runtime.threads(after=after, limit=1000):
                 after = threads[-1].id
@@ -185,9 +187,10 @@ class Soak:
             problems += [f"ticket {ticket} has {count} {what}" for ticket, count in counted.items() if count > 1]
         problems += [f"run {r.run} is {r.status}: {r.error}" for r in results if r.error or r.status == "running"]
         finished = {r.messages[0].content: r for r in results if r.status in ("completed", "handed_off")}
+        statuses = {result.run: result.status for result in results}
         for ticket, run in self.acks.lines():
             if ticket not in finished or finished[ticket].run != run:
-                problems.append(f"ticket {ticket} was acknowledged as {run}, and lost")
+                problems.append(f"ticket {ticket} was acknowledged as {run}, which is {statuses.get(run, 'lost')}")
         for ticket, *words in self.answers.lines():
             if ticket not in finished or finished[ticket].output != " ".join(words):
                 problems.append(f"ticket {ticket} was given an answer that is not the stored one")
