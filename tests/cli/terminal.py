@@ -1,13 +1,21 @@
+import signal
 import sys
 
 import pexpect
+
+
+def _heed_signals():
+    """Tests that are run under nohup or in the background ignore these, and a child would inherit that."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Terminal:
     """A `handrail` process on a pseudo-terminal."""
 
     def __init__(self, *words):
-        self._process = pexpect.spawn(sys.executable, ["-m", "handrail.cli", *words], encoding="utf-8", timeout=90)
+        command = ["-m", "handrail.cli", *words]
+        self._process = pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=90, preexec_fn=_heed_signals)
 
     def __enter__(self):
         return self
