@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from msgspec import DecodeError, json
 
-from handrail.definitions.addresses import address_and_login
+from handrail.definitions.addresses import address_and_login, base_and_query
 from handrail.definitions.policy import check_identifier
 from handrail.definitions.shape import json_text
 from handrail.engine.opening import IfWaiting
@@ -41,7 +41,9 @@ class Client:
     def __init__(self, base_url: str, token: str | None = None, *, retries: int = 8, **http: Any) -> None:
         """`http` goes to `httpx.AsyncClient`, for such things as `auth`, `headers` or `verify`."""
         address, login = address_and_login("Client: base_url", base_url)
-        self._http = httpx.AsyncClient(base_url=address, **{"auth": login, "timeout": _SILENCE_SECONDS, **http})
+        base, query = base_and_query(address)
+        defaults = {"auth": login, "params": query, "timeout": _SILENCE_SECONDS}
+        self._http = httpx.AsyncClient(base_url=base, **defaults | http)
         if token is not None:
             if not ((token := token.strip()).isascii() and token.isprintable()):
                 raise invalid_config("Client: the token has characters that no token has; copy it again")

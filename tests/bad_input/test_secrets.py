@@ -1,5 +1,6 @@
 """No token, key or password reaches a log, an event, an error or the store, even with logging at its most talkative."""
 
+import asyncio
 import json
 import logging
 from base64 import b64encode
@@ -8,16 +9,20 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 from fastapi import FastAPI, Request, Response
+from mcp.server import MCPServer
 
 from handrail import Agent, HandrailError, Runtime, tool
 from handrail.client import Client
 from handrail.host import Caller, create_app, serving
 from handrail.host.channels import Webhook
 from handrail.host.channels import round as rounds
+from handrail.integrations.mcp import McpServer
 from handrail.models import OpenAICompatible
 from handrail.testing import ScriptedModel, call, say
 from tests.host.console.visitor import Visitor
 from tests.host.serving import eventually, hosted, listening
+from tests.integrations.a2a.services import Billing, desk
+from tests.integrations.a2a.test_remote import losing_the_first_answer
 
 PASSWORD = "hunter-two-22"
 
@@ -82,7 +87,106 @@ async def test_a_password_in_a_model_servers_address_is_sent_but_never_logged(ca
         async with Runtime([Agent("desk", model=model)], store=":memory:") as runtime:
             result = await runtime.run("desk", "Hi.")
     assert result.output == str([f"Basic {b64encode(f'a@b:{PASSWORD}'.encode()).decode()}"])
-    assert "/v1/chat/completions" in caplog.text and PASSWORD not in caplog.text
+    assert f"POST {url}/" in caplog.text and PASSWORD not in caplog.text
+
+
+@pytest.fixture(params=["path", "query"])
+def gateway(request, caplog):
+    """Lets a request through only if its address holds the key, which must then be in no log."""
+    prefix, query = (f"/{PASSWORD}", "") if request.param == "path" else ("", f"key={PASSWORD}&version=2")
+
+    class Gateway:
+        def address(self, origin, path):
+            self.origin = origin
+            return f"{origin}{prefix}{path}?{query}".removesuffix("?")
+
+        def before(self, app):
+            async def guarded(scope, receive, send):
+                if scope["type"] == "http":
+                    if not scope["path"].startswith(prefix) or scope["query_string"] != query.encode():
+                        return await Response(status_code=403)(scope, receive, send)
+                    path = scope["path"].removeprefix(prefix)
+                    scope = scope | {"path": path, "raw_path": path.encode(), "query_string": b""}
+                return await app(scope, receive, send)
+
+            return guarded
+
+    yield (made := Gateway())
+    logged = [record.getMessage() for record in caplog.get_records("call") if record.name != "uvicorn.access"]
+    assert [line for line in logged if PASSWORD in line] == []
+    assert [line for line in logged if f"POST {made.origin}/" in line]
+
+
+def model_server():
+    server = FastAPI()
+
+    @server.post("/v1/chat/completions")
+    async def complete():
+        choice = {"index": 0, "message": {"role": "assistant", "content": "Hello."}, "finish_reason": "stop"}
+        return {"id": "1", "object": "chat.completion", "created": 1, "model": "house", "choices": [choice]}
+
+    return server
+
+
+async def test_a_key_in_a_model_servers_address_is_sent_but_never_logged(gateway):
+    async with listening(gateway.before(model_server())) as url:
+        model = OpenAICompatible("local", base_url=gateway.address(url, "/v1"))
+        async with Runtime([Agent("desk", model=model)], store=":memory:") as runtime:
+            assert (await runtime.run("desk", "Hi.")).output == "Hello."
+
+
+async def test_only_the_given_part_of_a_providers_address_is_masked_and_no_other_servers(caplog, monkeypatch):
+    server = FastAPI()
+    server.mount(f"/{PASSWORD}", model_server())
+    async with listening(server) as url, httpx.AsyncClient(transport=httpx.ASGITransport(server)) as own_client:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/{PASSWORD}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "key")
+        async with Runtime([Agent("desk", model="openai-chat:house")], store=":memory:") as runtime:
+            assert (await runtime.run("desk", "Hi.")).output == "Hello."
+        await own_client.get("http://shop/orders?page=2")
+    logged = "\n".join(record.getMessage() for record in caplog.records if record.name != "uvicorn.access")
+    assert f"POST {url}/***/chat/completions " in logged and "GET http://shop/orders?page=2 " in logged
+    assert PASSWORD not in logged
+
+
+async def test_a_key_in_a_webhooks_reply_url_is_sent_but_never_logged(gateway, tmp_path):
+    receiver, replies = FastAPI(), []
+
+    @receiver.post("/replies")
+    async def receive(request: Request):
+        replies.append(await request.json())
+
+    async with listening(gateway.before(receiver)) as url:
+        webhook = Webhook("triage", secret="a signing key of ample length", reply_url=gateway.address(url, "/replies"))
+        async with hosted(tmp_path, ":memory:", channels=[webhook]) as site:
+            body = json.dumps({"user": "bo", "conversation": "c", "text": "hi"}).encode()
+            await site.http.post("/channels/webhook", content=body, headers=webhook.sign("1", body))
+            await eventually(lambda: replies)
+    assert replies[0]["user"] == "bo"
+
+
+async def test_a_key_in_an_mcp_servers_address_is_sent_but_never_logged(gateway):
+    server = MCPServer("orders")
+    server.add_tool(lambda: "Shipped.", name="lookup")
+    async with listening(gateway.before(server.streamable_http_app()), lifespan="on") as url:
+        tools = await asyncio.to_thread(McpServer("orders", url=gateway.address(url, "/mcp")).tools)
+        agent = Agent("desk", model=ScriptedModel([call("lookup"), say("Done.")]), tools=tools)
+        async with Runtime([agent], store=":memory:") as runtime:
+            assert (await runtime.run(agent, "Hi.")).messages[2].content == "Shipped."
+
+
+async def test_a_key_in_a_remote_agents_address_is_sent_but_never_logged(gateway):
+    # A lost answer makes the sender fetch the receiver's card too.
+    async with Billing().serving(lambda app: gateway.before(losing_the_first_answer(app))) as billing:
+        async with desk(gateway.address(billing.base, "/a2a/front"), billing.headers) as runtime:
+            assert (await runtime.run("triage", "hello")).output == "Billing heard hello"
+
+
+async def test_a_key_in_the_clients_address_is_sent_but_never_logged(gateway):
+    runtime = Runtime([Agent("desk", model=ScriptedModel([say("Hello.")]))], store=":memory:")
+    app = create_app(runtime, authenticate=lambda request: Caller("ann", ["submit", "read"]))
+    async with listening(gateway.before(app)) as url, Client(gateway.address(url, "")) as client:
+        assert (await (await client.start("desk", "Hi.")).result()).output == "Hello."
 
 
 async def test_a_key_in_deps_or_in_a_tools_exception_reaches_no_model_event_or_entry(tmp_path):

@@ -3,25 +3,34 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from handrail.definitions.checks import check_type
+from handrail.definitions.unlogged import keep_out_of_logs
 from handrail.errors import invalid_config
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 def address_and_login(what: str, url: str) -> tuple[str, tuple[str, str] | None]:
-    """HTTP clients log each address that they call, so a user's name and password are taken out of it."""
+    """HTTP clients log each address that they call, so a user's name and password are taken out of it,
+    and its path and query are masked there."""
     with suppress(ValueError):
         parts = urlsplit(url := url.strip() if isinstance(url, str) else "")
         is_one_word = url.isprintable() and " " not in url
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_one_word:
+            keep_out_of_logs(url)
             if parts.username is None:
                 return url, None
             login = unquote(parts.username), unquote(parts.password or "")
             return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(), login
     raise invalid_config(f"{what} must be a whole address that starts with https:// or http://")
+
+
+def base_and_query(url: str) -> tuple[str, dict[str, str]]:
+    """A client adds its own path at the very end of a base address, so a query must be given to it apart."""
+    parts = urlsplit(url)
+    return parts._replace(query="", fragment="").geturl(), dict(parse_qsl(parts.query, keep_blank_values=True))
 
 
 def checked_url(owner: str, url: str) -> str:

@@ -12,7 +12,7 @@ import msgspec
 lazy import httpx2
 lazy import openai
 
-from handrail.definitions.addresses import address_and_login
+from handrail.definitions.addresses import address_and_login, base_and_query
 from handrail.definitions.model import ModelRequest
 from handrail.errors import invalid_config, needs_extra
 from handrail.messages import Media
@@ -44,7 +44,8 @@ class OpenAICompatible(Adapter["openai.AsyncOpenAI"]):
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise invalid_config("OpenAICompatible takes the model's name on its server as its first argument")
-        self._base_url, self._login = address_and_login(f'model "{name}": base_url=', base_url)
+        address, self._login = address_and_login(f'model "{name}": base_url=', base_url)
+        self._base_url, self._query = base_and_query(address)
         if api_key is not None and not (isinstance(api_key, str) and re.fullmatch(r"[ -~]*", api_key.strip())):
             raise invalid_config(f'model "{name}": api_key= is one line of ASCII text; check how it was copied')
         super().__init__(name, context_window, prices, timeout, retries)
@@ -74,6 +75,7 @@ class OpenAICompatible(Adapter["openai.AsyncOpenAI"]):
         basic = self._login and f"Basic {b64encode(':'.join(self._login).encode()).decode()}"
         return openai.AsyncOpenAI(
             base_url=self._base_url,
+            default_query=self._query,
             api_key=key,
             admin_api_key="",
             default_headers=headers | {"Authorization": basic or f"Bearer {key}"},

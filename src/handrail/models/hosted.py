@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 lazy from pydantic_ai.models import Model as LibraryModel
 
 from handrail.definitions.model import ModelRequest, model_name
+from handrail.definitions.unlogged import keep_out_of_logs
 from handrail.errors import invalid_config, needs_extra
 from handrail.messages import Media
 from handrail.models.adapter import Adapter, Relay, Reply
@@ -82,6 +83,7 @@ class HostedModel(Adapter["LibraryModel"]):
                 f'model "{self.name}": its provider\'s address is logged, so it cannot hold a password;'
                 ' put an Authorization header in "extra_headers" in the agent\'s settings'
             )
+        keep_out_of_logs(model.base_url or "")
         return model
 
     async def _close(self, client: LibraryModel) -> None:

@@ -19,7 +19,7 @@ from google.protobuf.json_format import MessageToDict
 from msgspec import Struct, convert, json, to_builtins
 from msgspec.structs import replace
 
-from handrail.definitions.addresses import checked_headers
+from handrail.definitions.addresses import base_and_query, checked_headers
 from handrail.definitions.context import Context
 from handrail.errors import Code, Reason, ToolError
 from handrail.integrations.a2a import wire
@@ -136,9 +136,10 @@ class Courier:
 
     async def _card(self, ctx: Context) -> a2a.AgentCard | None:
         """None while the service is down, as in a restart. No address in a card is ever used."""
+        base, query = base_and_query(self._url)
         try:
-            return await A2ACardResolver(self._http, self._url).get_agent_card(
-                http_kwargs={"headers": (await self._call_context(ctx)).service_parameters}
+            return await A2ACardResolver(self._http, base).get_agent_card(
+                http_kwargs={"headers": (await self._call_context(ctx)).service_parameters, "params": query}
             )
         except Exception as error:
             is_down = isinstance(error.__cause__, httpx.TransportError) or _status(error) in (502, 503, 504)
