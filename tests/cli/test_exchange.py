@@ -41,6 +41,18 @@ def test_an_exported_thread_goes_on_in_another_store_under_its_edges(shell):
     assert len(shell.payments) == 1
 
 
+def test_a_failed_call_is_still_failed_after_the_round_trip(shell):
+    failed = [*CHAT[:3], CHAT[3] | {"content": "no beans", "is_error": True}, *CHAT[1:], *CHAT[1:3]]
+    [first] = shell.json("import", "office:runtime", "-", input=json.dumps(failed))
+    [second] = shell.json("import", "office:runtime", "-", input=json.dumps(exported(shell, first)))
+    results = [each for each in exported(shell, second)["messages"] if each["role"] == "tool"]
+    assert [(each["content"], each.get("is_error")) for each in results] == [
+        ("no beans", True),
+        ("ready", None),
+        ("[No result was recorded.]", True),
+    ]
+
+
 def test_a_dash_is_standard_output(shell):
     shell.chat("hello")
     assert json.loads(shell("export", "office:runtime", "t", "-o", "-").stdout) == exported(shell, "t")

@@ -17,7 +17,7 @@ MAX_MESSAGES = 100_000
 MAX_BYTES = 64 * 2**20
 
 _NO_RESULT = "[No result was recorded.]"
-_KINDS: dict[type, str] = {str: "text", list: "a list", Mapping: "an object"}
+_KINDS: dict[type, str] = {str: "text", list: "a list", Mapping: "an object", bool: "true or false"}
 
 
 class _Call(Struct):
@@ -26,7 +26,8 @@ class _Call(Struct):
     their_id: str
     name: str
     arguments: str
-    result: tuple[str, tuple[Media, ...]] | None = None
+    result: tuple[str, tuple[Media, ...]] = (_NO_RESULT, ())
+    failed: bool = True
 
 
 class _Said(Struct):
@@ -71,7 +72,9 @@ def _read_item(item: Any, said: list[_Said], unanswered: dict[str, list[_Call]])
         their_id = _field(item, "tool_call_id" if role else "call_id", str)
         if not unanswered.get(their_id):
             raise ValueError("this result answers no call before it")
-        text, media = unanswered[their_id].pop(0).result = _content(item.get("content" if role else "output"))
+        answered = unanswered[their_id].pop(0)
+        text, media = answered.result = _content(item.get("content" if role else "output"))
+        answered.failed = _field(item, "is_error", bool, False)
         said[-1].is_answered = bool(said[-1].calls)
     elif kind == "function_call":
         if not said or said[-1].role != "assistant" or said[-1].is_answered:
@@ -164,5 +167,5 @@ def _numbered(said: list[_Said], first: str, known: Collection[str]) -> Iterator
         number, agent = number + len(calls), each.name if each.name in known else first
         yield Message("assistant", each.text, at, agent, calls)
         for call, theirs in zip(calls, each.calls, strict=True):
-            text, media = theirs.result or (_NO_RESULT, ())
-            yield Message("tool", text, at, agent, (), call.id, call.name, theirs.result is None, media)
+            text, media = theirs.result
+            yield Message("tool", text, at, agent, (), call.id, call.name, theirs.failed, media)
