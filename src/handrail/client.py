@@ -42,7 +42,7 @@ class Client:
         """`http` goes to `httpx.AsyncClient`, for such things as `auth`, `headers` or `verify`."""
         address, login = address_and_login("Client: base_url", base_url)
         base, query = base_and_query(address)
-        defaults = {"auth": login, "params": query, "timeout": _SILENCE_SECONDS}
+        defaults: dict[str, Any] = {"auth": login, "params": query, "timeout": _SILENCE_SECONDS}
         self._http = httpx.AsyncClient(base_url=base, **defaults | http)
         if token is not None:
             if not ((token := token.strip()).isascii() and token.isprintable()):

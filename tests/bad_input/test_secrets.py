@@ -177,9 +177,11 @@ async def test_a_key_in_an_mcp_servers_address_is_sent_but_never_logged(gateway)
 
 async def test_a_key_in_a_remote_agents_address_is_sent_but_never_logged(gateway):
     # A lost answer makes the sender fetch the receiver's card too.
-    async with Billing().serving(lambda app: gateway.before(losing_the_first_answer(app))) as billing:
-        async with desk(gateway.address(billing.base, "/a2a/front"), billing.headers) as runtime:
-            assert (await runtime.run("triage", "hello")).output == "Billing heard hello"
+    async with (
+        Billing().serving(lambda app: gateway.before(losing_the_first_answer(app))) as billing,
+        desk(gateway.address(billing.base, "/a2a/front"), billing.headers) as runtime,
+    ):
+        assert (await runtime.run("triage", "hello")).output == "Billing heard hello"
 
 
 async def test_a_key_in_the_clients_address_is_sent_but_never_logged(gateway):

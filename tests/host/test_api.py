@@ -138,11 +138,17 @@ async def test_a_token_does_not_reach_another_entry_agent_through(way_in):
             assert ("salaries" in [each["name"] for each in await narrow.get("/v1/tools")]) == (way_in == "a child")
 
 
-async def test_a_token_cannot_queue_behind_an_agent_that_it_may_not_talk_to(site):
-    ann, narrow = await site.user(), await site.user(agents=["faq"])
+@pytest.mark.parametrize("ahead", [["triage"], ["faq", "triage"]])
+async def test_a_queued_message_is_judged_by_who_holds_the_thread_when_its_turn_comes(site, ahead):
+    narrow = await site.user(agents=["faq"])
     await site.runtime.run("faq", "hi", thread="t", principal="ann")
-    await ann.post("/v1/runs", {"agent": "triage", "input": "slowly", "thread": "t"})
-    assert (await narrow.ask("POST", "/v1/threads/t/messages", {"input": "hi"})).status_code == 403
+    for agent in ahead:
+        await site.runtime.start(agent, "slowly", thread="t", principal="ann")
+    queued = await narrow.post("/v1/threads/t/messages", {"input": "let me in"})
+    site.desk.gate.touch()
+    result = await (await site.runtime.attach(queued["run"])).result()
+    assert (result.status, result.error and result.error.code) == ("failed", "PERMISSION_DENIED")
+    assert "let me in" not in repr(site.desk.model.requests)
 
 
 async def test_naming_an_entry_agent_does_not_reach_a_person_that_it_does_not_lead_to(site):

@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from handrail import Agent, Limits, Principal, Runtime
+from handrail import Agent, Limits, Principal, Runtime, tool
 from handrail.stores import open_store
-from handrail.testing import FunctionModel, say
+from handrail.testing import FunctionModel, call, say
 from tests.runtime.desk import ANN, Desk, Faulty, assert_every_call_is_answered_once, reaches, refused, said
 from tests.runtime.processes import process, queue_a_note
 
@@ -208,3 +208,43 @@ async def test_storage_grows_with_what_was_said_and_a_cold_turn_reads_no_more_as
         read.append(metered.read)
     assert written[2] < written[0] * 1.1
     assert 0 < read[2] < read[1] * 1.5 and read[2] < 2 * 128
+
+
+def two_doors():
+    @tool(effect="write", approval=True)
+    def raise_salary() -> str:
+        return "Raised."
+
+    def respond(request):
+        return call(raise_salary) if request.messages[-1].content == "raise it" else say(f"{request.agent} here")
+
+    model = FunctionModel(respond)
+    return [Agent("admin", model=model, tools=[raise_salary]), Agent("faq", model=model)]
+
+
+async def test_entry_agents_bound_whom_a_turn_may_name_and_go_to(store):
+    async with Runtime(two_doors(), store=store) as runtime:
+        await runtime.run("admin", "hi", thread="t", **ANN)
+        narrow = {**ANN, "entry_agents": ["faq"]}
+        for agent, thread, default in [("admin", "new", None), (None, "new", "admin"), ("admin", "t", None)]:
+            with refused("PERMISSION_DENIED"):
+                await runtime.start(agent, "hi", thread=thread, default=default, **narrow)
+        with refused("PERMISSION_DENIED", "may not talk to"):
+            await runtime.send("t", "hi", default="faq", **narrow)
+        with refused("INVALID_INPUT", 'did you mean "faq"'):
+            await runtime.send("t", "hi", entry_agents=["faqs"], **ANN)
+        assert (await runtime.run("faq", "hi", thread="t", **narrow)).output == "faq here"
+        assert (await runtime.send("t", "hi", **narrow)).output == "faq here"
+
+
+async def test_a_queued_turn_that_is_out_of_reach_fails_in_any_process_and_holds_up_no_other(durable_store):
+    queued = {"thread": "t", **ANN, "if_waiting": "queue"}
+    async with Runtime(two_doors(), store=durable_store) as runtime:
+        [wait] = (await runtime.run("admin", "raise it", **queued)).waiting
+        narrow = await runtime.start(None, "hi", entry_agents=["faq"], **queued)
+        wide = await runtime.start(None, "hi", **queued)
+    async with Runtime(two_doors(), store=durable_store) as runtime:
+        await runtime.approve(wait.id, by="lead")
+    async with runtime:
+        assert (await runtime.inspect(narrow.id)).error.code == "PERMISSION_DENIED"
+        assert (await runtime.inspect(wide.id)).output == "admin here"

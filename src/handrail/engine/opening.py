@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from handrail.authority import Standing, holder_authority
+from handrail.definitions.graph import Graph
 from handrail.definitions.manifest import Manifest
 from handrail.definitions.policy import Budget, Ceiling, Principal
 from handrail.definitions.shape import Misfit, json_text
@@ -22,10 +23,15 @@ from handrail.stores.protocol import Key, Store
 IfWaiting = Literal["raise", "withdraw", "queue"]
 
 
+class OutOfReach(HandrailError):
+    """The holder is none that a turn's sender may talk to."""
+
+
 class Turn(Struct, frozen=True, omit_defaults=True):
     """A turn as it was asked for. With no `agent` it goes to the holder, and follows moves unless it is a transfer.
 
-    `text` is JSON if the input was given as a `typed` value.
+    `text` is JSON if the input was given as a `typed` value. `entry_agents` are those that its sender may use, if
+    not all.
     """
 
     run: str
@@ -45,6 +51,7 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     packet_key: str | None = None
     if_waiting: IfWaiting = "raise"
     span: str | None = None
+    entry_agents: tuple[str, ...] | None = None
 
     @property
     def follows_moves(self) -> bool:
@@ -97,6 +104,9 @@ def opening_entries(deployment: Deployment, thread: Thread, turn: Turn) -> list[
 def choose_agent(deployment: Deployment, thread: Thread, turn: Turn) -> tuple[str, bool]:
     """Who takes the turn, and whether it starts a new stack. Only an entry agent or the holder can."""
     holder, entries = thread.holder, deployment.graph.entries
+    if turn.entry_agents is not None:
+        entries = tuple(name for name in entries if name in turn.entry_agents)
+        _check_reach(deployment.graph, thread, turn, entries)
     for name in (turn.agent, turn.default):
         if name is not None and name != holder and name not in entries:
             raise HandrailError(
@@ -116,6 +126,16 @@ def choose_agent(deployment: Deployment, thread: Thread, turn: Turn) -> tuple[st
     if thread.run is None:
         raise no_such_thread(thread.id)
     raise HandrailError("INVALID_INPUT", f"nobody holds thread {thread.id}; name an entry agent as default=")
+
+
+def _check_reach(graph: Graph, thread: Thread, turn: Turn, entries: tuple[str, ...]) -> None:
+    """A turn goes only to a holder that one of its sender's entry agents could have led to."""
+    holder = graph.nodes.get(thread.holder or "")
+    # A person who holds a thread is given every message, whichever agent it names.
+    if holder is None or not (turn.agent in (None, holder.name) or holder.is_person):
+        return
+    if holder.name not in graph.reachable(entries, children=False, ways_back=False):
+        raise OutOfReach("PERMISSION_DENIED", f"thread {thread.id} is held by an agent that you may not talk to")
 
 
 def no_such_thread(thread: str) -> HandrailError:

@@ -20,6 +20,7 @@ from handrail.runtime.latest import TurnRecord
 from handrail.runtime.records import ThreadInfo
 from handrail.runtime.result import Result
 from handrail.runtime.runtime import Runtime
+from handrail.runtime.turns import TurnOptions
 from handrail.wire import ToolView
 
 # A channel's thread has an id that can be worked out, so no caller may take it first.
@@ -67,12 +68,8 @@ class Access:
         for name in (agent, default):
             if name is not None:
                 self.check_entry(name)
-        if thread is not None:
-            await self._check_thread(thread, goes_to_holder=agent is None, may_create=bool(agent or default))
-        who = self.caller.principal
-        return await self._runtime.start(
-            agent, input, thread=thread, default=default, principal=who, key=key, if_waiting=if_waiting
-        )
+        terms = await self._terms(thread, key) | {"if_waiting": if_waiting}
+        return await self._runtime.start(agent, input, thread=thread, default=default, **terms)
 
     async def receive(
         self,
@@ -88,11 +85,9 @@ class Access:
         """Begins a turn with a packet from another service, which the gate judges on the entry agent's edge."""
         self.require("submit")
         self.check_entry(via)
-        if thread is not None:
-            await self._check_thread(thread, goes_to_holder=False, may_create=True)
-        who = self.caller.principal
+        terms = await self._terms(thread, key)
         return await self._runtime.receive(
-            via, to, input, packet=packet, target_input=target_input, thread=thread, principal=who, key=key
+            via, to, input, packet=packet, target_input=target_input, thread=thread, **terms
         )
 
     def check_entry(self, agent: str) -> None:
@@ -132,7 +127,7 @@ class Access:
     async def unfinished_run(self, thread: str) -> str | None:
         """The run that is under way or waits in a conversation of the caller's own."""
         self.require("read", "operate")
-        last = await self._last_run(await self._after_moves(thread))
+        last = await self._last_run(thread)
         return last.run if last and last.status in UNDER_WAY else None
 
     async def thread(self, thread: str) -> ThreadInfo:
@@ -178,7 +173,7 @@ class Access:
     async def waits_on(self, thread: str) -> list[Wait]:
         """The open waits in a conversation of the caller's own."""
         self.require("read", "operate")
-        last = await self._last_run(await self._after_moves(thread))
+        last = await self._last_run(thread)
         return self._shown(last).waiting if last else []
 
     def tools(self) -> list[ToolView]:
@@ -223,34 +218,21 @@ class Access:
         if wait and not self.may_answer(wait):
             raise HandrailError("PERMISSION_DENIED", f"{wait_id} is for staff to answer")
 
-    async def _after_moves(self, thread: str) -> ThreadInfo | None:
-        """Where a conversation of the caller's own is now. None if they have no such thread."""
+    async def _last_run(self, thread: str) -> Result[Any] | None:
+        """That of a conversation of the caller's own, wherever it has moved. None if they have no such thread."""
         who = self.caller.principal
         info = await if_found(self._runtime.thread(thread, principal=who))
         while info and info.moved_to and (later := await if_found(self._runtime.thread(info.moved_to, principal=who))):
             info = later
-        return info
-
-    async def _last_run(self, info: ThreadInfo | None) -> Result[Any] | None:
         turns = await self._runtime.turns(info.id, limit=1) if info else []
         return turns[0].result if turns else None
 
-    async def _check_thread(self, thread: str, goes_to_holder: bool, may_create: bool) -> None:
-        """A caller goes on only with a holder that one of their own entry agents could have led to."""
-        graph, entries, info = self._runtime.graph, self.entry_agents, await self._after_moves(thread)
-        if info is None:
-            if not may_create or thread.startswith(CHANNEL_THREADS):
-                raise _no_such("thread", thread)
-        elif len(entries) < len(graph.entries):
-            # A thread's record has its holder only as it was when a run last stopped.
-            last = await self._last_run(info)
-            holder = graph.nodes.get(last.agent if last and last.status in UNDER_WAY else info.holder or "")
-            allowed = graph.reachable(entries, children=False, ways_back=False)
-            # A person who holds a thread is given every message, whichever agent it names.
-            if holder and (goes_to_holder or holder.is_person) and holder.name not in allowed:
-                raise HandrailError(
-                    "PERMISSION_DENIED", f"thread {thread} is held by an agent that you may not talk to"
-                )
+    async def _terms(self, thread: str | None, key: str | None) -> TurnOptions:
+        """The caller's entry agents go with a turn, since a thread may change hands while it is queued."""
+        who = self.caller.principal
+        if thread is not None and thread.startswith(CHANNEL_THREADS):
+            await self._runtime.thread(thread, principal=who)
+        return {"principal": who, "key": key, "entry_agents": self.entry_agents}
 
     async def _owner_of(self, run: str) -> Principal:
         return await self._covered_owner("run", run) if self.caller.is_staff else self.caller.principal

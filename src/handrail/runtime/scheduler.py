@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import Literal
 
-from handrail.engine.opening import Turn, choose_agent, no_such_thread
+from handrail.engine.opening import OutOfReach, Turn, choose_agent, no_such_thread
 from handrail.errors import HandrailError
 from handrail.journal import entries as e
 from handrail.journal.thread import Thread
@@ -68,7 +68,8 @@ class Scheduler:
     async def _check_agent(self, turn: Turn, root: str) -> None:
         """Refuses at once a turn that no agent could take, unless work ahead of it may yet change the holder."""
         deployment = self.driver.deployment
-        if turn.agent is None or not {turn.agent, turn.default} <= {None, *deployment.graph.entries}:
+        names_entries = turn.agent and {turn.agent, turn.default} <= {None, *deployment.graph.entries}
+        if turn.entry_agents is not None or not names_entries:
             thread = await self.threads.load(turn.thread, turn.follows_moves)
             if not (thread.moved or await self.store.unfinished(root, 1)):
                 choose_agent(deployment, thread, turn)
@@ -224,6 +225,8 @@ def _is_final(
         return isinstance(error, e.Damaged)
     if thread and thread.run and not thread.run.ended and turn and turn.if_waiting == "queue":
         return False
+    if isinstance(error, OutOfReach):
+        return True
     # This process's definitions may not be those that the turn was meant for, if it merely came across it.
     return asked_for or queued.owner is None or error.code not in ("DEFINITION_CHANGED", "PERMISSION_DENIED")
 

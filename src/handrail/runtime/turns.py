@@ -18,7 +18,7 @@ from handrail.engine.effects import split_media
 from handrail.engine.ids import new_id
 from handrail.engine.opening import IfWaiting, Turn
 from handrail.engine.workspace import encoded
-from handrail.errors import HandrailError
+from handrail.errors import HandrailError, suggestion
 from handrail.journal.values import Proposal
 from handrail.messages import Media, storable, text_bytes
 from handrail.stores.protocol import Key
@@ -36,6 +36,7 @@ class TurnOptions(TypedDict, total=False):
     budget: Budget | Sequence[Budget] | None
     key: str | None
     if_waiting: IfWaiting
+    entry_agents: Sequence[Agent[Any] | str] | None
 
 
 _OPTIONS = frozenset(TurnOptions.__annotations__)
@@ -78,6 +79,7 @@ def make_turn(
         ceiling=options.get("ceiling"),
         budgets=_budgets(options.get("budget")),
         if_waiting=options.get("if_waiting", "raise"),
+        entry_agents=_entry_agents(deployment, options.get("entry_agents")),
     )
     room = deployment.limits.narrowed(turn.limits).max_context_bytes
     size = turn.size + (text_bytes(f"{proposal.input or ''}{proposal.packet or ''}") if proposal else 0)
@@ -108,6 +110,17 @@ def _name(agent: Agent[Any] | str | None) -> str | None:
     if not isinstance(agent, Agent | str):
         raise HandrailError("INVALID_INPUT", f"give an agent or its name, not {type(agent).__name__}")
     return storable(agent_name(agent))
+
+
+def _entry_agents(deployment: Deployment, given: Sequence[Agent[Any] | str] | None) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    entries = deployment.graph.entries
+    names = set(map(agent_name, listed("a turn", "entry_agents", given, Agent | str, "agents or their names")))
+    if unknown := min(names.difference(entries), default=None):
+        message = f'entry_agents: "{unknown:.130}" is not an entry agent{suggestion(unknown, entries)}'
+        raise HandrailError("INVALID_INPUT", message)
+    return None if names.issuperset(entries) else tuple(sorted(names))
 
 
 def _check_terms(deployment: Deployment, options: TurnOptions) -> None:
