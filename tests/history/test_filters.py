@@ -214,6 +214,14 @@ async def test_files_cross_only_with_media_and_the_target_is_told_what_was_left_
     assert (len(first.media), "Left out at the handoff: image/png" in first.content) == (media, not media)
 
 
+async def test_a_file_that_came_with_a_move_crosses_no_further_without_media():
+    async with Chain(media=True, new_thread=True) as chain:
+        await chain.turn(["ask1", Media("image/png", data=b"PNG")], handoff_to("b"), say("reply1"))
+        await chain.turn("ask2", handoff_to("c"), say("reply2"))
+    files = {agent: sum(len(each.media) for each in chain.model.of(agent)[-1].messages) for agent in "bc"}
+    assert files == {"b": 1, "c": 0}
+
+
 @pytest.mark.parametrize(
     ("history", "value", "shown"),
     [

@@ -5,7 +5,7 @@ import pytest
 from handrail import Agent, Budget, Ceiling, Handoff, Limits, Runtime, tool
 from handrail.stores import open_store
 from handrail.testing import FunctionModel, call, handoff_to, say, together
-from tests.runtime.desk import ANN, Desk, Faulty, Hold, assert_every_call_is_answered_once, refused
+from tests.runtime.desk import ANN, Desk, Faulty, Hold, assert_every_call_is_answered_once, refused, shift_clock
 
 DELEGATE = call("billing", input="Refund order 7.")
 
@@ -38,6 +38,21 @@ async def test_a_child_sees_only_its_input_and_spends_from_the_same_account(stor
     assert [message.content for message in office.models[1].requests[0].messages] == ["Refund order 7."]
     assert {agent: share.cost_micros for agent, share in result.usage.by_agent.items()} == {"triage": 4, "billing": 6}
     assert {message.agent for message in result.messages} == {None, "triage"}
+
+
+async def test_a_childs_clock_runs_from_its_own_first_call(monkeypatch):
+    pauses = []
+
+    @tool(effect="read", timeout=3600)
+    async def pause():
+        pauses.append(shift_clock(monkeypatch, 40, "monotonic"))
+
+    child = Agent("billing", model=playing(*[call(pause)] * 5), tools=[pause])
+    tools = [pause, child.as_tool(limits=Limits(max_active_seconds=100))]
+    parent = Agent("triage", model=playing(call(pause), DELEGATE), tools=tools)
+    async with Runtime([parent], store=":memory:") as runtime:
+        result = await runtime.run(parent, "Go.")
+    assert ("child billing reached max_active_seconds=100" in result.output, len(pauses)) == (True, 1 + 3)
 
 
 async def test_a_parent_cannot_use_its_childs_tools():

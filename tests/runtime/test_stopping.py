@@ -172,6 +172,19 @@ async def test_waiting_stops_the_clock_but_does_not_reset_it(monkeypatch, active
         assert (await runtime.approve(wait.id, by="sam")).status == status
 
 
+@pytest.mark.parametrize(("active", "status"), [(20, "completed"), (60, "failed")])
+async def test_a_crash_does_not_reset_the_clock(monkeypatch, active, status):
+    async def take_a_while():
+        shift_clock(monkeypatch, active, "monotonic")
+        await asyncio.sleep(0.01)
+
+    desk, store = Desk(timeout=3600), open_store(":memory:")
+    desk.on = dict.fromkeys(["lookup", "refund"], take_a_while)
+    await desk.crash_in("billing", store, limits=Limits(max_active_seconds=100))
+    async with desk.runtime(store) as runtime:
+        assert [result.status for result in await runtime.recover()] == [status]
+
+
 async def test_leaving_the_runtime_finishes_started_and_queued_turns(store):
     desk, store = Desk(), open_store(store)
     desk.on["lookup"] = lambda: asyncio.sleep(0.1)
