@@ -41,9 +41,8 @@ class Client:
     def __init__(self, base_url: str, token: str | None = None, *, retries: int = 8, **http: Any) -> None:
         """`http` goes to `httpx.AsyncClient`, for such things as `auth`, `headers` or `verify`."""
         address, login = address_and_login("Client: base_url", base_url)
-        base, query = base_and_query(address)
-        defaults: dict[str, Any] = {"auth": login, "params": query, "timeout": _SILENCE_SECONDS}
-        self._http = httpx.AsyncClient(base_url=base, **defaults | http)
+        base, self._query = base_and_query(address)
+        self._http = httpx.AsyncClient(base_url=base, **{"auth": login, "timeout": _SILENCE_SECONDS, **http})
         if token is not None:
             if not ((token := token.strip()).isascii() and token.isprintable()):
                 raise invalid_config("Client: the token has characters that no token has; copy it again")
@@ -175,8 +174,11 @@ class Client:
     ) -> httpx.Response:
         for attempt in count():
             is_last, pause = attempt >= (self._retries if retries is None else retries), _pause(attempt)
+            request = self._http.build_request(method, path, **options)
+            if self._query:
+                request.url = httpx.URL(f"{request.url}{'&' if request.url.query else '?'}{self._query}")
             try:
-                response = await self._http.send(self._http.build_request(method, path, **options), stream=stream)
+                response = await self._http.send(request, stream=stream)
                 if response.is_success:
                     return response
                 await response.aread()

@@ -90,10 +90,15 @@ async def test_a_password_in_a_model_servers_address_is_sent_but_never_logged(ca
     assert f"POST {url}/" in caplog.text and PASSWORD not in caplog.text
 
 
+def callers_log(caplog):
+    records = caplog.get_records("call")
+    return "\n".join(logging.Formatter().format(each) for each in records if each.name != "uvicorn.access")
+
+
 @pytest.fixture(params=["path", "query"])
 def gateway(request, caplog):
     """Lets a request through only if its address holds the key, which must then be in no log."""
-    prefix, query = (f"/{PASSWORD}", "") if request.param == "path" else ("", f"key={PASSWORD}&version=2")
+    prefix, query = (f"/{PASSWORD}", "") if request.param == "path" else ("", f"key={PASSWORD}&s=a&s=b%2B%FF&bare")
 
     class Gateway:
         def address(self, origin, path):
@@ -112,9 +117,8 @@ def gateway(request, caplog):
             return guarded
 
     yield (made := Gateway())
-    logged = [record.getMessage() for record in caplog.get_records("call") if record.name != "uvicorn.access"]
-    assert [line for line in logged if PASSWORD in line] == []
-    assert [line for line in logged if f"POST {made.origin}/" in line]
+    logged = callers_log(caplog)
+    assert f"POST {made.origin}/" in logged and "***" in logged and PASSWORD not in logged
 
 
 def model_server():
@@ -135,18 +139,57 @@ async def test_a_key_in_a_model_servers_address_is_sent_but_never_logged(gateway
             assert (await runtime.run("desk", "Hi.")).output == "Hello."
 
 
-async def test_only_the_given_part_of_a_providers_address_is_masked_and_no_other_servers(caplog, monkeypatch):
-    server = FastAPI()
-    server.mount(f"/{PASSWORD}", model_server())
-    async with listening(server) as url, httpx.AsyncClient(transport=httpx.ASGITransport(server)) as own_client:
-        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/{PASSWORD}/v1")
-        monkeypatch.setenv("OPENAI_API_KEY", "key")
+PROVIDERS = {
+    "openai-chat:house": "OPENAI_BASE_URL",
+    "anthropic:house": "ANTHROPIC_BASE_URL",
+    "bedrock:house": "AWS_ENDPOINT_URL",
+}
+
+
+@pytest.mark.parametrize("model", PROVIDERS)
+async def test_a_key_in_a_providers_address_is_not_logged_with_a_redirect_or_a_refusal(model, caplog, monkeypatch):
+    server, paths = FastAPI(), []
+
+    @server.post("/{path:path}")
+    async def refuse(path: str):
+        paths.append(path)
+        body = json.dumps({"error": {"message": f"Invalid URL (POST /{path})"}})
+        return Response(body, 400, {"location": f"/{path}/"}, "application/json")
+
+    async with listening(server) as url:
+        monkeypatch.setenv(PROVIDERS[model], f"{url}/{PASSWORD}/v1")
+        for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(name, "unused")
+        monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        async with Runtime([Agent("desk", model=model)], store=":memory:") as runtime:
+            result = await runtime.run("desk", "Hi.")
+    assert "HTTP 400" in result.error.message and paths[0].startswith(f"{PASSWORD}/v1/")
+    assert "/***/v1/" in (logged := callers_log(caplog)) and PASSWORD not in logged + result.error.message
+
+
+async def test_a_query_in_a_providers_address_is_refused_since_it_would_be_sent_wrongly(monkeypatch):
+    async with listening(model_server()) as url:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1?key={PASSWORD}")
+        monkeypatch.setenv("OPENAI_API_KEY", "unused")
         async with Runtime([Agent("desk", model="openai-chat:house")], store=":memory:") as runtime:
-            assert (await runtime.run("desk", "Hi.")).output == "Hello."
-        await own_client.get("http://shop/orders?page=2")
-    logged = "\n".join(record.getMessage() for record in caplog.records if record.name != "uvicorn.access")
-    assert f"POST {url}/***/chat/completions " in logged and "GET http://shop/orders?page=2 " in logged
-    assert PASSWORD not in logged
+            result = await runtime.run("desk", "Hi.")
+    assert "cannot hold a password or a query" in result.error.message and PASSWORD not in result.error.message
+
+
+async def test_a_key_is_masked_in_a_traceback_but_your_own_log_and_other_words_are_left_alone(caplog):
+    address = f"https://orders.test/{PASSWORD}/accounts"
+    McpServer("orders", url=address)
+
+    @tool(effect="read")
+    def accounts():
+        logging.getLogger("shop").info("calling %s", "/accounts")
+        raise ConnectionError(address)
+
+    agent = Agent("desk", model=ScriptedModel([call(accounts), say("Sorry.")]), tools=[accounts])
+    async with Runtime([agent], store=":memory:") as runtime:
+        await runtime.run(agent, "Hi.")
+    assert "ConnectionError: https://orders.test/***/***" in caplog.text and PASSWORD not in caplog.text
+    assert "calling /accounts" in caplog.text and "tool accounts failed" in caplog.text
 
 
 async def test_a_key_in_a_webhooks_reply_url_is_sent_but_never_logged(gateway, tmp_path):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from handrail.definitions.checks import check_type
 from handrail.definitions.unlogged import keep_out_of_logs
@@ -14,7 +14,7 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 def address_and_login(what: str, url: str) -> tuple[str, tuple[str, str] | None]:
     """HTTP clients log each address that they call, so a user's name and password are taken out of it,
-    and its path and query are masked there."""
+    and any key in its path or query is masked there."""
     with suppress(ValueError):
         parts = urlsplit(url := url.strip() if isinstance(url, str) else "")
         is_one_word = url.isprintable() and " " not in url
@@ -27,17 +27,17 @@ def address_and_login(what: str, url: str) -> tuple[str, tuple[str, str] | None]
     raise invalid_config(f"{what} must be a whole address that starts with https:// or http://")
 
 
-def base_and_query(url: str) -> tuple[str, dict[str, str]]:
-    """A client adds its own path at the very end of a base address, so a query must be given to it apart."""
+def base_and_query(url: str) -> tuple[str, str]:
+    """A client adds its own path at the very end of a base address, so a query must be added after that."""
     parts = urlsplit(url)
-    return parts._replace(query="", fragment="").geturl(), dict(parse_qsl(parts.query, keep_blank_values=True))
+    return parts._replace(query="", fragment="").geturl(), parts.query
 
 
 def checked_url(owner: str, url: str) -> str:
     """The address of a peer whose credentials are given as headers."""
     address, login = address_and_login(f"{owner}: url", url)
     if login:
-        raise invalid_config(f"{owner}: a url is logged, so it cannot hold a password; use headers=")
+        raise invalid_config(f"{owner}: a url cannot hold a password; use headers=")
     return address
 
 

@@ -45,7 +45,8 @@ class OpenAICompatible(Adapter["openai.AsyncOpenAI"]):
         if not isinstance(name, str) or not name.strip():
             raise invalid_config("OpenAICompatible takes the model's name on its server as its first argument")
         address, self._login = address_and_login(f'model "{name}": base_url=', base_url)
-        self._base_url, self._query = base_and_query(address)
+        self._base_url, query = base_and_query(address)
+        self._path = f"/chat/completions?{query}" if query else "/chat/completions"
         if api_key is not None and not (isinstance(api_key, str) and re.fullmatch(r"[ -~]*", api_key.strip())):
             raise invalid_config(f'model "{name}": api_key= is one line of ASCII text; check how it was copied')
         super().__init__(name, context_window, prices, timeout, retries)
@@ -75,7 +76,6 @@ class OpenAICompatible(Adapter["openai.AsyncOpenAI"]):
         basic = self._login and f"Basic {b64encode(':'.join(self._login).encode()).decode()}"
         return openai.AsyncOpenAI(
             base_url=self._base_url,
-            default_query=self._query,
             api_key=key,
             admin_api_key="",
             default_headers=headers | {"Authorization": basic or f"Bearer {key}"},
@@ -118,14 +118,13 @@ class OpenAICompatible(Adapter["openai.AsyncOpenAI"]):
         options: openai.RequestOptions = {"headers": settings.pop("extra_headers", {})}
         body = self._body(request_fields(prompt), settings, streamed=stream is not None)
         reader = ReplyReader(stream)
-        path = "/chat/completions"
         # The low-level `post` skips the client's typed models, which cost more CPU than the rest of a call.
         try:
             if stream is None:
-                reader.add(json.loads(await client.post(path, cast_to=bytes, content=body, options=options)))
+                reader.add(json.loads(await client.post(self._path, cast_to=bytes, content=body, options=options)))
             else:
                 chunks = await client.post(
-                    path,
+                    self._path,
                     cast_to=object,
                     content=body,
                     options=options,

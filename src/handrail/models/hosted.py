@@ -78,9 +78,11 @@ class HostedModel(Adapter["LibraryModel"]):
         with needs_extra(self._extra, self._owner):
             from handrail.models.hosted_format import build_model
         model = build_model(self._model) if isinstance(self._model, str) else self._model
-        if urlsplit(model.base_url or "").username is not None:
+        address = urlsplit(model.base_url or "")
+        # Providers' clients add their path at the very end of an address, even after a query.
+        if address.username is not None or address.query:
             raise invalid_config(
-                f'model "{self.name}": its provider\'s address is logged, so it cannot hold a password;'
+                f'model "{self.name}": its provider\'s address cannot hold a password or a query;'
                 ' put an Authorization header in "extra_headers" in the agent\'s settings'
             )
         keep_out_of_logs(model.base_url or "")

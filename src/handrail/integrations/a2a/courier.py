@@ -14,7 +14,7 @@ from a2a.client import A2ACardResolver, ClientCallContext
 from a2a.client.transports.jsonrpc import JsonRpcTransport
 from a2a.types import TaskState
 from a2a.utils import errors
-from a2a.utils.constants import PROTOCOL_VERSION_1_0, TERMINAL_TASK_STATES, VERSION_HEADER
+from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH, PROTOCOL_VERSION_1_0, TERMINAL_TASK_STATES, VERSION_HEADER
 from google.protobuf.json_format import MessageToDict
 from msgspec import Struct, convert, json, to_builtins
 from msgspec.structs import replace
@@ -139,7 +139,8 @@ class Courier:
         base, query = base_and_query(self._url)
         try:
             return await A2ACardResolver(self._http, base).get_agent_card(
-                http_kwargs={"headers": (await self._call_context(ctx)).service_parameters, "params": query}
+                f"{AGENT_CARD_WELL_KNOWN_PATH}?{query}" if query else None,
+                http_kwargs={"headers": (await self._call_context(ctx)).service_parameters},
             )
         except Exception as error:
             is_down = isinstance(error.__cause__, httpx.TransportError) or _status(error) in (502, 503, 504)
