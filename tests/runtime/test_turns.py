@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from handrail import Agent, Limits, Principal, Runtime, tool
+from handrail import Agent, Limits, Person, Principal, Runtime, tool
 from handrail.stores import open_store
-from handrail.testing import FunctionModel, call, say
-from tests.runtime.desk import ANN, Desk, Faulty, assert_every_call_is_answered_once, reaches, refused, said
+from handrail.testing import FunctionModel, call, handoff_to, say
+from tests.runtime.desk import ANN, Desk, Faulty, Hold, assert_every_call_is_answered_once, reaches, refused, said
 from tests.runtime.processes import process, queue_a_note
 
 
@@ -235,6 +235,24 @@ async def test_entry_agents_bound_whom_a_turn_may_name_and_go_to(store):
             await runtime.send("t", "hi", entry_agents=["faqs"], **ANN)
         assert (await runtime.run("faq", "hi", thread="t", **narrow)).output == "faq here"
         assert (await runtime.send("t", "hi", **narrow)).output == "faq here"
+
+
+async def test_a_queued_turn_that_is_out_of_reach_of_a_person_holds_up_no_message_for_them(store):
+    hold = Hold()
+
+    async def respond(request):
+        await hold()
+        return handoff_to("staff")
+
+    model = FunctionModel(respond)
+    agents = [Agent("admin", model=model, handoffs=[Person("staff")]), Agent("faq", model=model)]
+    async with Runtime(agents, store=store) as runtime:
+        await runtime.start("admin", "a person, please", thread="t", **ANN)
+        narrow = await runtime.start(None, "let me in", thread="t", if_waiting="queue", entry_agents=["faq"], **ANN)
+        hold.release()
+        assert (await narrow.result()).error.code == "PERMISSION_DENIED"
+        await runtime.send("t", "are you there?", **ANN)
+        assert said(await runtime.messages("t")) == ["a person, please", "are you there?"]
 
 
 async def test_a_queued_turn_that_is_out_of_reach_fails_in_any_process_and_holds_up_no_other(durable_store):

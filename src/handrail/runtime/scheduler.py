@@ -223,10 +223,10 @@ def _is_final(
     """Whether an error means that a queued turn can never run."""
     if error.code == "STORAGE_UNAVAILABLE":
         return isinstance(error, e.Damaged)
-    if thread and thread.run and not thread.run.ended and turn and turn.if_waiting == "queue":
-        return False
     if isinstance(error, OutOfReach):
         return True
+    if thread and thread.run and not thread.run.ended and turn and turn.if_waiting == "queue":
+        return False
     # This process's definitions may not be those that the turn was meant for, if it merely came across it.
     return asked_for or queued.owner is None or error.code not in ("DEFINITION_CHANGED", "PERMISSION_DENIED")
 
