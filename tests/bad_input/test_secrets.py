@@ -5,6 +5,7 @@ import json
 import logging
 from base64 import b64encode
 from urllib.parse import urlsplit
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -87,7 +88,13 @@ async def test_a_password_in_a_model_servers_address_is_sent_but_never_logged(ca
         async with Runtime([Agent("desk", model=model)], store=":memory:") as runtime:
             result = await runtime.run("desk", "Hi.")
     assert result.output == str([f"Basic {b64encode(f'a@b:{PASSWORD}'.encode()).decode()}"])
-    assert f"POST {url}/" in caplog.text and PASSWORD not in caplog.text
+    assert "/v1/chat/completions" in caplog.text and PASSWORD not in caplog.text
+
+
+@pytest.fixture
+def key():
+    """A key that was once in an address stays masked in this process, so a shared one would hide later leaks."""
+    return f"key-{uuid4().hex[:12]}"
 
 
 def callers_log(caplog):
@@ -96,9 +103,9 @@ def callers_log(caplog):
 
 
 @pytest.fixture(params=["path", "query"])
-def gateway(request, caplog):
+def gateway(request, caplog, key):
     """Lets a request through only if its address holds the key, which must then be in no log."""
-    prefix, query = (f"/{PASSWORD}", "") if request.param == "path" else ("", f"key={PASSWORD}&s=a&s=b%2B%FF&bare")
+    prefix, query = (f"/{key}", "") if request.param == "path" else ("", f"key={key}&s=a&s=b%2B%FF&bare")
 
     class Gateway:
         def address(self, origin, path):
@@ -118,7 +125,7 @@ def gateway(request, caplog):
 
     yield (made := Gateway())
     logged = callers_log(caplog)
-    assert f"POST {made.origin}/" in logged and "***" in logged and PASSWORD not in logged
+    assert f"POST {made.origin}/" in logged and "***" in logged and key not in logged
 
 
 def model_server():
@@ -147,7 +154,7 @@ PROVIDERS = {
 
 
 @pytest.mark.parametrize("model", PROVIDERS)
-async def test_a_key_in_a_providers_address_is_not_logged_with_a_redirect_or_a_refusal(model, caplog, monkeypatch):
+async def test_a_key_in_a_providers_address_is_not_logged_with_a_redirect_or_a_refusal(model, key, caplog, monkeypatch):
     server, paths = FastAPI(), []
 
     @server.post("/{path:path}")
@@ -157,27 +164,27 @@ async def test_a_key_in_a_providers_address_is_not_logged_with_a_redirect_or_a_r
         return Response(body, 400, {"location": f"/{path}/"}, "application/json")
 
     async with listening(server) as url:
-        monkeypatch.setenv(PROVIDERS[model], f"{url}/{PASSWORD}/v1")
+        monkeypatch.setenv(PROVIDERS[model], f"{url}/{key}/v1")
         for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
             monkeypatch.setenv(name, "unused")
         monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         async with Runtime([Agent("desk", model=model)], store=":memory:") as runtime:
             result = await runtime.run("desk", "Hi.")
-    assert "HTTP 400" in result.error.message and paths[0].startswith(f"{PASSWORD}/v1/")
-    assert "/***/v1/" in (logged := callers_log(caplog)) and PASSWORD not in logged + result.error.message
+    assert "HTTP 400" in result.error.message and paths[0].startswith(f"{key}/v1/")
+    assert "/***/v1/" in (logged := callers_log(caplog)) and key not in logged + result.error.message
 
 
-async def test_a_query_in_a_providers_address_is_refused_since_it_would_be_sent_wrongly(monkeypatch):
+async def test_a_query_in_a_providers_address_is_refused_since_it_would_be_sent_wrongly(key, monkeypatch):
     async with listening(model_server()) as url:
-        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1?key={PASSWORD}")
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1?key={key}")
         monkeypatch.setenv("OPENAI_API_KEY", "unused")
         async with Runtime([Agent("desk", model="openai-chat:house")], store=":memory:") as runtime:
             result = await runtime.run("desk", "Hi.")
-    assert "cannot hold a password or a query" in result.error.message and PASSWORD not in result.error.message
+    assert "cannot hold a password or a query" in result.error.message and key not in result.error.message
 
 
-async def test_a_key_is_masked_in_a_traceback_but_your_own_log_and_other_words_are_left_alone(caplog):
-    address = f"https://orders.test/{PASSWORD}/accounts"
+async def test_a_key_is_masked_in_a_traceback_but_your_own_log_and_other_words_are_left_alone(key, caplog):
+    address = f"https://orders.test/{key}/accounts"
     McpServer("orders", url=address)
 
     @tool(effect="read")
@@ -188,7 +195,7 @@ async def test_a_key_is_masked_in_a_traceback_but_your_own_log_and_other_words_a
     agent = Agent("desk", model=ScriptedModel([call(accounts), say("Sorry.")]), tools=[accounts])
     async with Runtime([agent], store=":memory:") as runtime:
         await runtime.run(agent, "Hi.")
-    assert "ConnectionError: https://orders.test/***/***" in caplog.text and PASSWORD not in caplog.text
+    assert "ConnectionError: https://orders.test/***/***" in caplog.text and key not in caplog.text
     assert "calling /accounts" in caplog.text and "tool accounts failed" in caplog.text
 
 
