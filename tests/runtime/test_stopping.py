@@ -158,14 +158,15 @@ async def test_the_deadline_ends_a_run_wherever_it_is(monkeypatch, where, waits)
     assert (result.error.code, result.agent, [wait.kind for wait in result.waiting]) == ("TIMEOUT", "billing", waits)
 
 
+async def take_a_while(monkeypatch, seconds):
+    shift_clock(monkeypatch, seconds, "monotonic")
+    await asyncio.sleep(0.01)
+
+
 @pytest.mark.parametrize(("active", "status"), [(20, "completed"), (60, "failed")])
 async def test_waiting_stops_the_clock_but_does_not_reset_it(monkeypatch, active, status):
-    async def take_a_while():
-        shift_clock(monkeypatch, active, "monotonic")
-        await asyncio.sleep(0.01)
-
     desk = Desk(approval=True, timeout=3600)
-    desk.on = dict.fromkeys(["lookup", "refund"], take_a_while)
+    desk.on = dict.fromkeys(["lookup", "refund"], partial(take_a_while, monkeypatch, active))
     async with desk.runtime(":memory:") as runtime:
         [wait] = (await desk.ask(runtime, limits=Limits(max_active_seconds=100))).waiting
         shift_clock(monkeypatch, 86_400, "monotonic")
@@ -174,12 +175,8 @@ async def test_waiting_stops_the_clock_but_does_not_reset_it(monkeypatch, active
 
 @pytest.mark.parametrize(("active", "status"), [(20, "completed"), (60, "failed")])
 async def test_a_crash_does_not_reset_the_clock(monkeypatch, active, status):
-    async def take_a_while():
-        shift_clock(monkeypatch, active, "monotonic")
-        await asyncio.sleep(0.01)
-
     desk, store = Desk(timeout=3600), open_store(":memory:")
-    desk.on = dict.fromkeys(["lookup", "refund"], take_a_while)
+    desk.on = dict.fromkeys(["lookup", "refund"], partial(take_a_while, monkeypatch, active))
     await desk.crash_in("billing", store, limits=Limits(max_active_seconds=100))
     async with desk.runtime(store) as runtime:
         assert [result.status for result in await runtime.recover()] == [status]

@@ -67,7 +67,9 @@ def _in_chat_form(message: Message) -> dict[str, Any]:
     if message.media:
         written["content"] = [{"type": "text", "text": message.content}, *map(_as_part, message.media)]
     if message.role == "tool":
-        written |= {"tool_call_id": message.call_id} | ({"is_error": True} if message.error else {})
+        written["tool_call_id"] = message.call_id
+        if message.error:
+            written["is_error"] = True
     elif message.agent:
         written["name"] = message.agent
     for call in message.calls:
